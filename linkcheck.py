@@ -1,0 +1,5837 @@
+#!/usr/bin/env python3
+"""Find the dead links of a web site, a directory of HTML, or Markdown files.
+
+    linkcheck.py https://example.com -r         report = linkcheck.crawl("https://example.com")
+
+Facts are collected first and judged afterwards:
+
+    targets -> Crawler (one thread, owns all state) -> Job -> worker: fetch and extract
+                  ^                                                |
+                  +------------------- Response <------------------+
+    Responses -> verdicts -> Report -> formats -> stdout, file, e-mail
+
+Each section has one job and uses only the sections above it:
+
+    Options       every option, declared once for flags, config keys and keywords
+    Records       what passes between the sections
+    URLs          resolving links as the WHATWG URL standard does
+    Targets       what the user typed, as start URLs and paths
+    CSS           links in stylesheets
+    HTML          the streaming link extractor
+    Markdown      links and heading anchors, as GitHub renders them
+    Sitemaps      the URLs that a sitemap lists
+    Robots        robots.txt, by RFC 9309
+    Pages         from a body's bytes to a Page of absolute links
+    Files         a directory, served as a static host would serve it
+    Writing       files that are written whole or not at all
+    Mirror        naming, cleaning and saving a site's files
+    Access        who is sent which password, header and cookie
+    Connections   pooled sockets with deadlines, as a urllib handler
+    Fetching      from one Job to one Response
+    Workers       the thread pool, and helper processes for CPU-bound work
+    Politeness    when each host is asked, and asked again
+    Store         facts kept between runs, in SQLite
+    Scope         what is internal, skipped or followed
+    Verdicts      from a chain of Responses to a Result
+    Crawl         the owner of all state
+    Findings      results with their places, read off the finished crawl
+    Baselines     known problems that do not fail a run
+    Hints         what a dead link probably meant
+    Report        the findings, and whether they pass
+    History       what is new, still broken or fixed
+    Formats       the Report as text
+    Review page   the Report as HTML
+    E-mail        the Report as a message
+    Runs          one run from start to end, and the Python API
+    Command       arguments, the terminal, signals and the exit status
+
+A script is compiled at every start, so modules that only some runs need are imported late.
+"""
+
+from __future__ import annotations
+
+import argparse
+import base64
+import codecs
+import contextlib
+import errno
+import functools
+import gc
+import hashlib
+import heapq
+import html
+import http.client
+import io
+import ipaddress
+import itertools
+import logging
+import os
+import posixpath
+import queue
+import random
+import re
+import signal
+import socket
+import struct
+import sys
+import threading
+import time
+import traceback
+import unicodedata
+import urllib.request
+import zlib
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, wait
+from email.utils import mktime_tz, parsedate_tz
+from html.entities import html5 as named_references
+from html.parser import HTMLParser
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn, Union
+from urllib.parse import quote, unquote, unquote_to_bytes
+
+if TYPE_CHECKING:
+    import ssl
+    from email.message import EmailMessage
+
+__all__ = ["Report", "Result", "Source", "UsageError", "check", "crawl", "crawl_with_options"]
+__version__ = "1.0.0"
+
+
+# == Options =======================================================================================
+
+
+class UsageError(ValueError):
+    """The job cannot be done as asked: a bad option, a missing input or an unwritable output."""
+
+
+@contextlib.contextmanager
+def failing_as(what: str) -> Iterator[None]:
+    """Turn trouble with the user's own files into a UsageError, so no link is blamed for it."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"{what}: {error.strerror or error}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{what}: it is not UTF-8 text") from None
+
+
+def read_text(path: str, what: str) -> str:
+    with failing_as(f"cannot read the {what} {path}"), open(path, encoding="utf-8-sig") as file:
+        return file.read()
+
+
+def whole(least: int, most: int = 10**9) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text[:20]) <= most):
+            raise ValueError(f"expected a whole number from {least} to {most:,}, not {text!r}")
+        return int(text)
+
+    return convert
+
+
+def one_of(*words: str) -> Callable[[str], str]:
+    def convert(text: str) -> str:
+        if text.lower() not in words:
+            raise ValueError(f"expected one of {', '.join(words)}, not {text!r}")
+        return text.lower()
+
+    return convert
+
+
+def switch(text: str) -> bool:
+    yes, no = ("yes", "true", "on", "1"), ("no", "false", "off", "0")
+    return one_of(*yes, *no)(text) in yes
+
+
+def quantity(text: str, units: dict[str, int], example: str) -> float:
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d*)?|\.\d+) ?([a-z]*)", text.lower())
+    if not match or match[2] not in units:
+        raise ValueError(f"expected {example}, not {text!r}")
+    return float(match[1]) * units[match[2]]
+
+
+def duration(text: str) -> float:
+    units = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+    return quantity(text, units, "a duration such as 90, 90s, 15m, 2h or 1d")
+
+
+def size(text: str) -> int:
+    units = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
+    return int(quantity(text, units, "a size such as 500k or 32M"))
+
+
+def span(text: str, convert: Callable[[str], Any]) -> tuple[Any, Any]:
+    """Read `LOW-HIGH`, or one value that stands for both."""
+    low, dash, high = text.partition("-")
+    ends = convert(low.strip() or text), convert(high.strip() if dash else low)
+    if ends[0] > ends[1]:
+        raise ValueError(f"the range {text!r} runs backwards")
+    return ends
+
+
+def pause(text: str) -> tuple[float, float]:
+    return span(text, duration)
+
+
+def statuses(text: str) -> tuple[int, int]:
+    return span(text, whole(100, 999))
+
+
+def regex(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"{text!r} is no regular expression: {error}") from None
+
+
+def one_line(text: str) -> str:
+    if re.search(r"[\0-\x08\n-\x1f\x7f\x85\u2028\u2029]", text):
+        raise ValueError("line breaks and control characters are not allowed")
+    return text
+
+
+def header_field(text: str) -> tuple[str, str]:
+    name, colon, value = one_line(text).partition(":")
+    if not colon or not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name.strip(), re.ASCII):
+        raise ValueError("expected 'Name: value'")  # The text itself may hold a secret.
+    return name.strip().title(), value.strip()
+
+
+def mailbox(text: str) -> str:
+    if not re.fullmatch(r"[^<>@,]*<[^\s<>@,]+@[^\s<>@,]+>|[^\s<>@,]+(@[^\s<>@,]+)?", text):
+        raise ValueError(f"{text!r} is no e-mail address")
+    return one_line(text)
+
+
+class Option(NamedTuple):
+    group: str
+    usage: str  # Other spellings, then the value's name: `A,B` takes a list and `...` repeats.
+    help: str
+    convert: Callable[[str], Any] = one_line
+    default: str | None = None
+
+    @property
+    def aliases(self) -> list[str]:
+        return [word for word in self.usage.split() if word.startswith("-")]
+
+    @property
+    def metavar(self) -> str:
+        return " ".join(word for word in self.usage.split() if not word.startswith("-"))
+
+    @property
+    def repeats(self) -> bool:
+        return self.usage.endswith(("A,B", "..."))
+
+    def parse(self, given: object) -> Any:
+        """Convert what a flag, a config key or a keyword gave."""
+        if isinstance(given, Mapping):
+            given = [f"{name}: {value}" for name, value in given.items()]
+        if not self.repeats:
+            return self.convert(as_text(given))
+        items = given if isinstance(given, (list, tuple, set, frozenset, range)) else [given]
+        separator = "[,\n]" if self.usage.endswith("A,B") else "\n"
+        parts = (part.strip() for item in items for part in re.split(separator, as_text(item)))
+        return tuple(self.convert(part) for part in parts if part)
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, re.Pattern):
+        return ("(?i)" if value.flags & re.IGNORECASE else "") + str(value.pattern)
+    if isinstance(value, (str, int, float, os.PathLike)):
+        return str(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    raise ValueError(f"expected text or a number, not a {type(value).__name__}")
+
+
+def option_group(title: str) -> Callable[..., Any]:
+    return functools.partial(Option, title)
+
+
+crawling = option_group("what is crawled")
+requests = option_group("requests")
+access = option_group("access")
+local = option_group("files and directories")
+reports = option_group("reports")
+mailing = option_group("e-mail")
+memory = option_group("between runs")
+
+POLICY = one_of("check", "ignore", "follow")
+FAIL_LEVELS = "never", "network", "broken", "unverified", "redirect"
+FORMAT_NAMES = "lines", "plain", "json", "csv", "junit", "github", "markdown", "html"
+NEWLINES = {"dos": "\r\n", "mac": "\r", "unix": "\n", "system": os.linesep}
+HOST_KEYS = "header", "username", "password", "delay", "per_host", "accept", "insecure"
+
+
+class Options:
+    """The settings of a run. An attribute's name is its flag, its config key and its keyword."""
+
+    recursive: bool = crawling("-r", "follow internal links", switch)
+    internal: str = crawling("POLICY", "check, ignore or follow internal links", POLICY, "check")
+    external: str = crawling("POLICY", "check, ignore or follow external links", POLICY, "check")
+    depth: int | None = crawling("-d N", "read pages up to N clicks away; implies -r", whole(0))
+    run_once: bool = crawling("-N", "read only the start pages: --depth 0", switch)
+    accepted_hosts: tuple[str, ...] = crawling("-H A,B", "more internal hosts: host or host:port")
+    within: str | None = crawling("PREFIX", "follow only pages under this URL")
+    ignore: tuple[str, ...] = crawling("-i A,B", "skip these host/path prefixes")
+    exclude: tuple[re.Pattern[str], ...] = crawling("REGEX...", "skip matching URLs", regex)
+    include: tuple[re.Pattern[str], ...] = crawling("REGEX...", "skip all other URLs", regex)
+    types: tuple[str, ...] = crawling("-t A,B", "only these tags; CSS is style", str.lower)
+    anchors: str = crawling(
+        "WHERE", "verify #fragments: none, internal or all", one_of("none", "internal", "all"),
+        "internal",
+    )  # fmt: skip
+    strict: bool = crawling("-C", "white space around a link makes it broken", switch)
+    sitemap: bool = crawling("", "also start from the sitemaps, and list orphan pages", switch)
+    robots: bool = crawling("", "obey robots.txt on internal hosts", switch)
+    max_urls: int = crawling("N", "stop after requesting N URLs", whole(1), "1000000")
+    max_time: float = crawling("TIME", "stop after this long; 0 never does", duration, "0")
+    max_page_size: int = crawling("SIZE", "read no page larger than this, unpacked", size, "32M")
+
+    threads: int = requests("-w --workers N", "requests in flight", whole(1, 1000), "32")
+    per_host: int = requests("N", "requests in flight to one host", whole(1, 1000), "8")
+    processes: int | None = requests(
+        "N", "helper processes; 0 for none (default: chosen by the work)", whole(0, 64)
+    )
+    timeout: float = requests("-T TIME", "for one whole request; 0 waits forever", duration, "10")
+    retries: int = requests("N", "for time-outs, resets, 429 and 502-504", whole(0, 100), "2")
+    delay: tuple[float, float] = requests(
+        "TIME", "between requests to one host; MIN-MAX is random", pause, "0"
+    )
+    method: str = requests("METHOD", "get, or head if it will do", one_of("get", "head"), "get")
+    no_redirects: bool = requests("", "report a redirect itself, as ok", switch)
+    max_redirects: int = requests("N", "longest chain of redirects", whole(0, 100), "20")
+    accept: tuple[tuple[int, int], ...] = requests(
+        "A,B", "statuses that count as ok, such as 403,500-599", statuses
+    )
+    user_agent: str = requests("TEXT", "the User-Agent", one_line, f"linkcheck/{__version__}")
+
+    username: str | None = access("-u NAME", "for Basic authentication")
+    password: str | None = access("-p TEXT", "its password; also LINKCHECK_PASSWORD")
+    header: tuple[tuple[str, str], ...] = access("-D TEXT...", "send 'Name: value'", header_field)
+    cookies: str | None = access("FILE", "send the cookies of a Netscape cookies.txt")
+    ca_file: str | None = access("FILE", "trust these certificates beside the system's")
+    client_cert: str | None = access("FILE", "PEM file with a client certificate and its key")
+    insecure: bool = access("", "do not verify certificates", switch)
+
+    root: str | None = local("DIR", "the directory that / means")
+    site_url: str | None = local("URL", "where the root is published; links to it stay on disk")
+    pretty_urls: bool = local("", "about may mean about.html", switch)
+
+    format: str | None = reports(
+        "-f FORMAT", f"{', '.join(FORMAT_NAMES)} (default: lines)", one_of(*FORMAT_NAMES)
+    )
+    report_type: str = reports(
+        "-E TYPE", "errors, summary or all", one_of("errors", "summary", "all"), "errors"
+    )
+    print_all: bool = reports("", "list every link: --report-type all", switch)
+    fail_on: str = reports("LEVEL", ", ".join(FAIL_LEVELS), one_of(*FAIL_LEVELS), "broken")
+    output: str | None = reports("-o FILE", "write the report; the extension picks the format")
+    console: bool = reports("-c", "print a written or mailed report too", switch)
+    when: str = reports(
+        "-W WHEN", "report always, on error or on change", one_of("always", "error", "change"),
+        "always",
+    )  # fmt: skip
+    show_source: bool = reports("-S", "show each link's tag as written", switch)
+    newline: str = reports("KIND", "dos, mac, unix or system", one_of(*NEWLINES), "system")
+    quiet: bool = reports("-q", "no places, statistics or progress", switch)
+    progress: bool = reports("-P", "show progress even without a terminal", switch)
+    verbose: int = reports("-v", "log each page read; -vv each request too", whole(0), "0")
+    log: str | None = reports("FILE", "append a log to this file")
+    log_rotate: int = reports("N", "start a new log and keep N earlier ones", whole(0, 999), "0")
+    config: str | None = reports("FILE", "read options from an INI file; also LINKCHECK_CONFIG")
+
+    address: tuple[str, ...] = mailing("-a A,B", "mail the report to these addresses", mailbox)
+    from_: str | None = mailing("ADDRESS", "the sender (default: linkcheck@HOST)", mailbox)
+    subject: str | None = mailing("TEXT", "the subject (default: the outcome)")
+    smtp: str = mailing("-s HOST", "the mail server", one_line, "localhost")
+    port: int | None = mailing("N", "its port (default: 25, with --tls 587)", whole(1, 65535))
+    tls: bool = mailing("", "use verified STARTTLS, or plain TLS on port 465", switch)
+    smtp_username: str | None = mailing("NAME", "log in to the mail server; needs --tls")
+    smtp_password: str | None = mailing("TEXT", "its password; also LINKCHECK_SMTP_PASSWORD")
+
+    baseline: str | None = memory("FILE", "pass over the problems listed in this file")
+    write_baseline: str | None = memory("FILE", "list today's problems in this file, and pass")
+    state: str | None = memory("FILE", "keep a cache and a history in this SQLite file")
+    resume: bool = memory("", "go on from an interrupted run", switch)
+    cache_max_age: float = memory("TIME", "reuse external successes this young", duration, "1d")
+    mirror: str | None = memory("DIR", "save every internal page and file; implies -r")
+    clean: bool = memory("", "strip active content from mirrored HTML", switch)
+
+    def __init__(self, values: Mapping[str, Any], hosts: Mapping[str, dict[str, Any]]) -> None:
+        vars(self).update(DEFAULTS, **values)
+        self.hosts = hosts  # The config file's sections, by host or host:port.
+
+    def accepts(self, status: int) -> bool:
+        return any(low <= status <= high for low, high in self.accept)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.rstrip("_").replace("_", "-")
+
+
+def default_of(option: Option) -> Any:
+    if option.default is not None:
+        return option.convert(option.default)
+    return () if option.repeats else False if option.convert is switch else None
+
+
+OPTIONS = {name: value for name, value in vars(Options).items() if isinstance(value, Option)}
+DEFAULTS = {name: default_of(option) for name, option in OPTIONS.items()}
+NAMES = {flag: name for name in OPTIONS for flag in (flag_of(name), *OPTIONS[name].aliases)}
+NEEDS = {
+    "clean": ("mirror",),
+    "log_rotate": ("log",),
+    "resume": ("state", "mirror"),
+    "smtp_username": ("tls",),
+}
+
+
+def parse_values(
+    given: Mapping[str, object], where: str = "", allowed: Collection[str] = OPTIONS
+) -> dict[str, Any]:
+    """Convert one layer of settings, and spell out its shorthands."""
+    values = {}
+    for key, value in given.items():
+        name = NAMES.get(flag_of(str(key)), "")
+        if name not in allowed:
+            raise UsageError(f"{where}unknown option {str(key).split(' ')[0]!r}")
+        try:
+            if value is not None:
+                values[name] = OPTIONS[name].parse(value)
+        except ValueError as error:
+            raise UsageError(f"{where}{flag_of(name)}: {error}") from None
+    if values.get("recursive") or values.get("mirror") or "depth" in values:
+        values.setdefault("internal", "follow")
+    elif "recursive" in values:
+        values.setdefault("internal", "check")
+    if values.get("run_once"):
+        values["depth"] = 0
+    if values.get("print_all"):
+        values["report_type"] = "all"
+    return values
+
+
+def read_ini(path: str) -> dict[str, dict[str, str]]:
+    import configparser
+
+    parser = configparser.ConfigParser(interpolation=None, default_section="", delimiters="=")
+    try:
+        parser.read_string(read_text(path, "config file"), path)
+    except (configparser.DuplicateOptionError, configparser.DuplicateSectionError) as error:
+        advice = "given twice; put further values on indented lines"
+        raise UsageError(f"{path}:{error.lineno}: {advice}") from None
+    except configparser.ParsingError as error:  # Its own message quotes the line, secrets and all.
+        line = getattr(error, "lineno", None) or error.errors[0][0]
+        raise UsageError(f"{path}:{line}: expected 'name = value' under [linkcheck]") from None
+    return {title: dict(parser[title]) for title in parser.sections()}
+
+
+def read_config(path: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """Return a config file's general settings, and those for single hosts."""
+    general, hosts = {}, {}
+    for title, keys in read_ini(path).items():
+        words, where = title.lower().split(), f"{path} [{title}]: "
+        if words == ["linkcheck"]:
+            general = parse_values(keys, where, OPTIONS.keys() - {"config"})
+        elif len(words) == 2 and words[0] == "host" and "/" not in words[1]:
+            hosts[words[1]] = parse_values(keys, where, HOST_KEYS)
+        else:
+            raise UsageError(f"{where}expected [linkcheck] or [host NAME]")
+    return general, hosts
+
+
+def load_options(given: Mapping[str, object]) -> Options:
+    """Lay the given settings over the environment's, the config file's and the defaults."""
+    values = parse_values(given)
+    general, hosts = read_config(values["config"]) if values.get("config") else ({}, {})
+    for name in "password", "smtp_password":
+        if secret := os.environ.get(f"LINKCHECK_{name.upper()}"):
+            general[name] = secret
+    options = Options({**general, **values}, hosts)
+    for name, others in NEEDS.items():
+        if getattr(options, name) and not any(getattr(options, other) for other in others):
+            raise UsageError(f"{flag_of(name)} needs {' or '.join(map(flag_of, others))}")
+    if options.when == "change" and not (options.state or options.mirror):
+        raise UsageError("--when change needs --state")
+    return options
+
+
+# == Records =======================================================================================
+
+# How much of a body is wanted. Each level includes those before it.
+READ_NOTHING, READ_PAGE, READ_SITEMAP, READ_ROBOTS = range(4)
+
+# A link as an extractor finds it: offset, tag, value, the tag as written, and the markup within.
+Found = tuple[int, str, str, str, str]
+
+
+class Source(NamedTuple):
+    """One occurrence of a link. Lines and columns count characters, from 1."""
+
+    page: str
+    line: int
+    column: int
+    tag: str
+    text: str
+    html: str | None = None  # The tag as written, with --show-source.
+
+
+class Page(NamedTuple):
+    """The links that a document uses and the anchors that it defines.
+
+    A site has millions of occurrences, so they are packed, and unpacked only for a report.
+    """
+
+    kind: str  # html, css, markdown, robots, urlset or sitemapindex
+    packed_links: str
+    packed_places: bytes  # Every line, then every column.
+    packed_markup: bytes  # Every tag, then every tag as written, then every text.
+    anchors: frozenset[str] = frozenset()
+    sheets: Sequence[str] = ()  # Links that load a stylesheet.
+    padded: Sequence[int] = ()  # Occurrences with white space around their value.
+    rooted: Sequence[str] = ()  # In a file, the links that were written from the root.
+    rules: str = ""  # The text of a robots.txt.
+
+    @property
+    def links(self) -> list[str]:
+        """The absolute link of each occurrence."""
+        return self.packed_links.split("\n") if self.packed_links else []
+
+
+class Job(NamedTuple):
+    """One hop to request."""
+
+    key: str  # The URL, and anything else that makes this another question.
+    url: str
+    read: int = READ_NOTHING
+    method: str = "GET"
+    save: bool = False
+    cookie: str = ""
+    condition: tuple[str, str] | None = None  # The header that asks "only if changed".
+
+
+class Response(NamedTuple):
+    """The facts about one hop. Judging them comes later."""
+
+    status: int | None = None
+    location: str | None = None
+    page: Page | None = None
+    covers: int = READ_ROBOTS  # Asking with a higher level than this would tell more.
+    error: str | None = None
+    detail: str = ""
+    transient: bool = False
+    retry_after: float = 0.0
+    cookies: Sequence[str] = ()
+    condition: tuple[str, str] | None = None
+    saved: int | None = None  # The size of the mirrored file.
+
+    @property
+    def retryable(self) -> bool:
+        return self.transient or self.status in (429, 502, 503, 504)
+
+
+class Redirect(NamedTuple):
+    status: int
+    url: str
+
+
+class Unreadable(Exception):
+    """A request or its body failed, for one of the reasons that a Result can give."""
+
+    def __init__(self, reason: str, detail: str = "", transient: bool = False) -> None:
+        self.response = Response(error=reason, detail=detail, transient=transient)
+
+
+# == URLs ==========================================================================================
+
+# A link is one ASCII string without white space, and its start tells its kind: `http` for the web,
+# `/` for a file on disk, one of these two marks, or any other scheme. No page can spell a file.
+MALFORMED = "!"
+UNROOTED = "?"  # A link from the root, in a file whose root is unknown.
+
+WEB = "http://", "https://"
+DEFAULT_PORTS = {"http": "80", "https": "443"}
+LONGEST_URL = 32_768
+CONTROLS_AND_SPACE = "".join(map(chr, range(33)))
+SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*):")
+AUTHORITY = re.compile(r"[/\\]*([^/\\?]*)")
+UNSAFE = re.compile(r"[^!-~]+")
+UNSAFE_IN_PATH = re.compile(r"[^!$-;=@-\]_a-z|~]+")
+UNSAFE_IN_QUERY = re.compile(r"[^!$-&(-;=?-~]+")
+UNSAFE_IN_FRAGMENT = re.compile(r"[^!#-;=?-_a-~]+")
+NOT_IN_HOST = re.compile(r"[\0- #%/:<>?@\[\\\]^|\x7f]")
+
+
+def escape(text: str, unsafe: re.Pattern[str], encoding: str = "utf-8") -> str:
+    """Percent-encode what is unsafe, and leave escapes that are already there."""
+    if not unsafe.search(text):
+        return text
+    if encoding != "utf-8":
+        text = re.sub(r"[^\0-\x7f]+", lambda match: legacy_bytes(match[0], encoding), text)
+    return unsafe.sub(lambda match: quote(match[0], safe="", errors="surrogateescape"), text)
+
+
+def legacy_bytes(text: str, encoding: str) -> str:
+    """Encode a legacy page's query. Bytes from 128 up become the surrogates that stand for them."""
+    data = text.encode(encoding, "xmlcharrefreplace")
+    return re.sub(rb"&#(\d+);", rb"%26%23\1%3B", data).decode("ascii", "surrogateescape")
+
+
+def trim(value: str) -> str:
+    value = value.strip(CONTROLS_AND_SPACE)
+    return value if value.isprintable() else re.sub("[\t\n\r]", "", value)
+
+
+def without_login(text: str) -> str:
+    """Drop `user:password@` from anything in a text that looks like a URL."""
+    return re.sub(r"(?<=//)[^/\s]*@", "", text) if "@" in text else text
+
+
+def opaque(value: str) -> str:
+    """Return a link that is never requested, in a form that is short and safe to show."""
+    address = without_login(value.partition("#")[0][:2000])
+    return escape(address[:100] if address[:5].lower() == "data:" else address, UNSAFE)
+
+
+def resolve(address: str, base: str = "", encoding: str = "utf-8") -> str:
+    """Return the link that a trimmed address without a fragment means on the page `base`."""
+    scheme, rest = base[: base.find(":")], address
+    relative = bool(base)
+    if match := SCHEME.match(address):
+        relative = match[1].lower() == scheme
+        scheme, rest = match[1].lower(), address[match.end() :]
+    if scheme not in DEFAULT_PORTS:
+        return opaque(f"{scheme}:{rest}") if scheme else MALFORMED + opaque(address)
+    try:
+        if len(address) > LONGEST_URL:
+            raise ValueError("too long")
+        if relative and rest[:2].replace("\\", "/") != "//":
+            origin, rest = origin_of(base), from_root(rest, path_of(base))
+        else:
+            _, authority, rest = AUTHORITY.split(rest, maxsplit=1)
+            origin = f"{scheme}://{parse_site(authority.rpartition('@')[2], scheme)}"
+    except ValueError:
+        return MALFORMED + opaque(address)
+    path, mark, query = rest.partition("?")
+    return origin + parse_path(path) + mark + escape(query, UNSAFE_IN_QUERY, encoding)
+
+
+def from_root(address: str, base_path: str) -> str:
+    if address.startswith(("/", "\\")):
+        return address
+    if not address:
+        return base_path
+    path = base_path.partition("?")[0]
+    return (path if address[0] == "?" else path[: path.rfind("/") + 1]) + address
+
+
+def parse_path(path: str) -> str:
+    path = escape(path.replace("\\", "/"), UNSAFE_IN_PATH) or "/"
+    if "/." not in path and "/%2" not in path:
+        return path
+    kept: list[str] = []
+    for segment in path[1:].split("/"):
+        dots = segment.lower().replace("%2e", ".")
+        if dots == "..":
+            del kept[-1:]
+        elif dots != ".":
+            kept.append(segment)
+    return "/".join(["", *kept, ""] if dots in (".", "..") else ["", *kept])
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_site(authority: str, scheme: str = "") -> str:
+    """Return `host` or `host:port` in its one true spelling, or raise ValueError."""
+    match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[^:]{1,1000})(?::([0-9]{0,100}))?", authority)
+    if not match or int(match[2] or 0) > 65535:
+        raise ValueError("bad host or port")
+    host, port = parse_host(match[1]), match[2] and str(int(match[2]))
+    return f"{host}:{port}" if port and port != DEFAULT_PORTS.get(scheme) else host
+
+
+def parse_host(host: str) -> str:
+    if host.startswith("[") and host.endswith("]"):
+        return f"[{ipaddress.IPv6Address(host[1:-1])}]"
+    host = unquote(host, errors="strict")
+    host = host.lower() if host.isascii() else to_ascii(host)
+    if not host or NOT_IN_HOST.search(host):
+        raise ValueError("bad host")
+    labels = host.removesuffix(".").split(".")
+    return parse_ipv4(labels) if re.fullmatch(r"\d+|0x[0-9a-f]*", labels[-1]) else host
+
+
+def to_ascii(host: str) -> str:
+    """Map a name as browsers do. Python's idna codec would turn faß.de into another domain."""
+    visible = re.sub("[\xad\u200b\u2060\u2064\ufe00-\ufe0f\ufeff]", "", host)
+    folded = (c if c in "ßς" else c.casefold() for c in unicodedata.normalize("NFKC", visible))
+    name = unicodedata.normalize("NFKC", "".join(folded)).replace("。", ".")
+    if "\ufffd" in name or not re.sub("[\u200c\u200d]", "", name).isprintable():
+        raise ValueError("bad host")
+    return ".".join(
+        label if label.isascii() else "xn--" + label.encode("punycode").decode()
+        for label in name.split(".")
+    )
+
+
+def parse_ipv4(parts: list[str]) -> str:
+    """Read the decimal, octal, hexadecimal and shortened forms of an address."""
+    if len(parts) > 4 or not all(re.fullmatch(r"\d+|0x[0-9a-f]*", part) for part in parts):
+        raise ValueError("bad address")
+    *leading, last = (
+        int(part[2:] or "0", 16) if part[:2] == "0x" else int(part, 8 if part[0] == "0" else 10)
+        for part in parts
+    )
+    if last >= 256 ** (4 - len(leading)):
+        raise ValueError("bad address")
+    return str(ipaddress.IPv4Address(bytes(leading) + last.to_bytes(4 - len(leading), "big")))
+
+
+def origin_of(url: str) -> str:
+    """Return `scheme://host:port`, or nothing for a link that is not on the web."""
+    return url[: url.find("/", 8)] if url.startswith(WEB) else ""
+
+
+def site_of(url: str) -> str:
+    """Return `host:port`. The default ports of http and https are one site."""
+    return url.split("/", 3)[2] if url.startswith(WEB) else ""
+
+
+def path_of(url: str) -> str:
+    """Return the path and the query."""
+    return url[len(origin_of(url)) :]
+
+
+def endpoint_of(url: str) -> tuple[str, str]:
+    """Return the host, with any brackets, and the port."""
+    host, colon, port = site_of(url).rpartition(":")
+    if colon and port.isdigit():
+        return host, port
+    return site_of(url), DEFAULT_PORTS.get(url.partition(":")[0], "")
+
+
+def host_names(url: str) -> tuple[str, str]:
+    """Return the two ways in which an option can name a URL's host: without and with the port."""
+    host, port = endpoint_of(url)
+    return host, f"{host}:{port}"
+
+
+def parse_host_name(text: str, option: str) -> str:
+    try:
+        return parse_site(text.rpartition("://")[2].rstrip("/"))
+    except ValueError:
+        raise UsageError(f"{option}: {without_login(text)!r} is no host or host:port") from None
+
+
+# == Targets =======================================================================================
+
+FILE_KINDS = {
+    **dict.fromkeys((".html", ".htm", ".shtml"), "html"),
+    **dict.fromkeys((".md", ".markdown"), "markdown"),
+    ".xhtml": "xhtml",
+    ".css": "css",
+}
+SITEMAP_ENDINGS = ".xml", ".xml.gz"
+
+
+def file_kind(path: str) -> str | None:
+    return FILE_KINDS.get(path[path.rfind(".") :].lower())
+
+
+class Targets:
+    """What the user asked to check."""
+
+    def __init__(self, typed: Iterable[str]) -> None:
+        self.links: list[str] = []  # Start URLs, with their fragments.
+        self.paths: list[str] = []
+        self.logins: dict[str, tuple[str, str]] = {}  # From `user:password@`, by origin.
+        for target in typed:
+            if os.path.exists(target):
+                self.add_path(target)
+            elif target[:5].lower() == "file:":
+                self.add_path(urllib.request.url2pathname(re.sub("^//[^/]*", "", target[5:])))
+            else:
+                self.add_url(with_scheme(trim(target)))
+        if not self.links and not self.paths:
+            raise UsageError("nothing to check: give a URL, a file or a directory")
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.links, *self.paths]
+
+    def add_path(self, path: str) -> None:
+        if not os.path.exists(path):
+            raise UsageError(f"{path}: no such file or directory")
+        if not (os.path.isdir(path) or file_kind(path) or path.endswith(SITEMAP_ENDINGS)):
+            raise UsageError(f"{path} is no HTML, CSS, Markdown or sitemap; for a list use - <FILE")
+        self.paths.append(path)
+
+    def add_url(self, typed: str) -> None:
+        address, _, fragment = typed.partition("#")
+        url = resolve(address)
+        if not url.startswith(WEB):
+            raise UsageError(f"{re.sub('//.*@', '//', typed)!r} is no valid http or https URL")
+        if match := re.match(r"\w+:/*([^/\\?]+)@", address):
+            name, _, password = match[1].partition(":")
+            self.logins[origin_of(url)] = unquote(name), unquote(password)
+        self.links.append(f"{url}#{escape(fragment, UNSAFE_IN_FRAGMENT)}" if fragment else url)
+
+
+def with_scheme(typed: str) -> str:
+    """Complete a typed address, unless it looks like a mistyped path."""
+    if re.match(r"(?i)https?:|[a-z][a-z0-9+.-]+://", typed):
+        return typed
+    first = re.split(r"[/?#]", typed)[0].rpartition("@")[2]
+    host, has_port = re.subn(r":\d+$", "", first)
+    if re.fullmatch(r"(?i)localhost|\d+(\.\d+){3}|\[.*\]", host):
+        return "http://" + typed
+    like_a_path = first.startswith(".") or "\\" in first or os.path.isdir(first) or file_kind(first)
+    if like_a_path or not (has_port or "." in host):
+        raise UsageError(f"{typed.rpartition('@')[2]}: no such file or directory")
+    return ("https://" if "." in host else "http://") + typed
+
+
+def listed_targets(text: str) -> list[str]:
+    lines = map(str.strip, text.splitlines())
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+# == CSS ===========================================================================================
+
+# Every part may end at the end of the text, so that nothing unfinished is scanned twice. The
+# bounds on repeated groups, here and below, bound the memory that the pattern engine takes.
+CSS_STRING = r"""(?:"[^"\\\n]*(?:\\.[^"\\\n]*){0,9999}"?|'[^'\\\n]*(?:\\.[^'\\\n]*){0,9999}'?)"""
+CSS_TOKEN = rf"""(?isx) (?=[/"'\\@uUiI()]) (?:
+      /\*.*?(?:\*/|\Z)
+    | @(?:namespace|supports|(?:-moz-)?document)\b [^;{{]*  # These name URLs and load none.
+    | (?P<import>@import\s*)? (?:
+          (?<![\w-]) url\(\s* (?P<url>{CSS_STRING}|[^\\)]*(?:\\.[^\\)]*){{0,9999}}) \s*\)?
+        | (?P<string>{CSS_STRING}) )
+    | (?P<set>image-set\() | (?P<open>\() | (?P<close>\)) | \\. )"""
+
+
+def css_links(css: str) -> Iterator[tuple[int, str, bool, str]]:
+    """Yield each link's offset and value, whether it is imported, and how it was written."""
+    depth = 0  # Of parentheses within image-set(), where a plain string is a URL too.
+    for match in re.finditer(CSS_TOKEN, css):
+        kind = match.lastgroup
+        if kind == "url" or (kind == "string" and (match["import"] or depth == 1)):
+            value = css_value(match[kind])
+            if value and not value.startswith("#"):
+                yield match.start(), value, bool(match["import"]), match[0]
+        elif kind == "set" or (depth and kind == "open"):
+            depth += 1
+        elif depth and kind == "close":
+            depth -= 1
+
+
+def css_value(written: str) -> str:
+    if written.startswith(("'", '"')):
+        written = written[1:].removesuffix(written[0])
+    elif re.search(r"""(?<!\\)["'(]""", written):
+        return ""  # A browser drops the declaration.
+    else:
+        written = written.rstrip()
+    return re.sub(r"(?s)\\(?:([0-9a-fA-F]{1,6})\s?|\n|(.))", css_escape, written)
+
+
+def css_escape(match: re.Match[str]) -> str:
+    return html.unescape(f"&#x{match[1]};") if match[1] else match[2] or ""
+
+
+# == HTML ==========================================================================================
+
+LINK_ATTRIBUTES = {
+    **dict.fromkeys(("audio", "embed", "frame", "iframe", "input", "track"), ("src",)),
+    **dict.fromkeys(("a", "image", "use", "feimage"), ("href", "xlink:href")),
+    **dict.fromkeys(("img", "source"), ("src", "srcset")),
+    "area": ("href",),
+    "link": ("href", "imagesrcset"),
+    "object": ("data",),
+    "script": ("src", "href", "xlink:href"),
+    "video": ("src", "poster"),
+}
+TAGS_WITH_BACKGROUND = "body", "table", "thead", "tbody", "tfoot", "tr", "td", "th"
+RAW_TEXT = "script", "style", "textarea", "title", "xmp", "iframe", "noembed", "noframes"
+NOTABLE_TAGS = {*LINK_ATTRIBUTES, *RAW_TEXT, "plaintext", "base", "meta", "template"}
+SPACE = " \t\n\f\r"
+
+# Any tag, as the HTML standard delimits it.
+TAG_NAME = re.compile(rf"</?([a-zA-Z][^{SPACE}/>]*)")
+ATTRIBUTE = (
+    rf"[{SPACE}/]*([^{SPACE}/>][^{SPACE}/>=]*)"
+    rf"""(?:[{SPACE}]*=[{SPACE}]*("[^"]*"?|'[^']*'?|[^{SPACE}>]*))?"""
+)
+SOME_ATTRIBUTES = re.compile(rf"(?:{ATTRIBUTE}){{0,64}}[{SPACE}/]*")
+EACH_ATTRIBUTE = re.compile(ATTRIBUTE)
+
+# Plainly written tags, which need no tokeniser.
+PLAIN_VALUE = rf"""(?:="[^"]*"|='[^']*'|=[^{SPACE}"'>][^{SPACE}>]*|)"""
+PLAIN_TAG = re.compile(
+    rf"</?([a-zA-Z][-\w:]*)((?:[ \t\n]+[-\w:.]+{PLAIN_VALUE}){{0,32}})[ \t\n]*/?>", re.ASCII
+)
+DULL_NAME = rf"(?!(?:{'|'.join(sorted(NOTABLE_TAGS))})[ \t\n/>])[a-z][-a-z0-9]*"
+DULL_ATTRIBUTES = rf"""(?:[ \t\n]+(?:
+      class="[^"]*"
+    | (?!id\b|style|href|name|xlink|background)[a-z][-a-zA-Z0-9]*{PLAIN_VALUE}
+    | style="[^"(&@]*(?:(?<![lLtT])\([^"(&@]*){{0,4}}"  # Neither url( nor image-set( nor @import.
+    )){{0,32}}"""
+LINK_TEXT = re.compile(r"[^<]{0,300}(?:<(?!/?[aA][\s>])[^<]{0,300}){0,12}")
+LINK_TEXT_REACH = 4000  # More than LINK_TEXT can look ahead.
+
+# Steps over all that can hold no link or anchor, then takes a plain `<a href>` or `id` if one is
+# next. Nearly every byte of a page goes through this pattern and nothing else.
+SHORT_CUT = re.compile(
+    rf"""[^<]* (?: <(?:
+            /[a-z][a-z0-9]*>
+          | (?:span|div|code|li|p|td)(?:\ class="[^"]*"|)>  # The commonest, tried first for speed.
+          | {DULL_NAME}{DULL_ATTRIBUTES}[ \t\n]*/?>
+        ) [^<]* ){{0,500}}
+    (?:   (<a{DULL_ATTRIBUTES}[ \t\n]+href="([^"]*)"{DULL_ATTRIBUTES}[ \t\n]*>)
+          (?=({LINK_TEXT.pattern}))
+        | <{DULL_NAME}{DULL_ATTRIBUTES}[ \t\n]+id="([^"&]*)"{DULL_ATTRIBUTES}[ \t\n]*/?>
+        | )""",
+    re.VERBOSE,
+)
+
+
+def unescape_attribute(value: str) -> str:
+    """Decode character references by the rule for attributes, which leaves `&copy=1` alone."""
+    if "&" not in value:
+        return value
+    return re.sub(r"&(?:#([xX])0*([0-9a-fA-F]+);?|#0*([0-9]+);?|(\w+[;=]?))", reference, value)
+
+
+def reference(match: re.Match[str]) -> str:
+    if match[4]:
+        return named_references.get(match[4], match[0])
+    number = int((match[2] or match[3])[:9], 16 if match[1] else 10)  # Nine digits are too many.
+    return html.unescape(f"&#{number};") or chr(number)
+
+
+def plain_attributes(written: str) -> dict[str, str]:
+    """Read attributes that are plainly written. Of two with one name, the first wins."""
+    return {
+        name.lower(): unescape_attribute(value[1:-1] if value[:1] in "\"'" else value)
+        for name, value in reversed(EACH_ATTRIBUTE.findall(written))
+    }
+
+
+def srcset_links(srcset: str) -> list[str]:
+    """A candidate's URL ends at white space, so it may hold commas; its descriptors end at one."""
+    candidate = rf"([^{SPACE},][^{SPACE}]*)(?:(?<=,)|[^,(]*(?:\([^)]*\)?[^,(]*){{0,9}})"
+    return [url.rstrip(",") for url in re.findall(candidate, srcset)]
+
+
+def refresh_links(content: str) -> list[str]:
+    match = re.match(r"(?is)\s*[\d.]+(?=[\s;,])\s*[;,]?\s*(?:url\s*=\s*)?(['\"]?)(.*)", content)
+    if not match:
+        return []
+    return [match[2].partition(match[1])[0] if match[1] else match[2].rstrip()]
+
+
+def tag_links(tag: str, attributes: dict[str, str]) -> list[str]:
+    """Return every URL that a browser loads or offers for a tag."""
+    names: Sequence[str] = LINK_ATTRIBUTES.get(tag, ())
+    values = []
+    if tag in TAGS_WITH_BACKGROUND:
+        names = ("background",)
+    elif tag == "input" and attributes.get("type", "").lower() != "image":
+        names = ()
+    elif tag == "link" and (rel := set(attributes.get("rel", "").lower().split())):
+        names = () if rel <= {"preconnect", "dns-prefetch"} else names
+    elif tag == "meta" and attributes.get("http-equiv", "").lower() == "refresh":
+        values = refresh_links(attributes.get("content", ""))
+    for name in names:
+        if name in attributes:
+            values += srcset_links(attributes[name]) if "srcset" in name else [attributes[name]]
+    if tag not in ("a", "area"):  # Only these can lead to the page itself.
+        values = [value for value in values if value.strip(SPACE)[:1] not in ("", "#")]
+    if "(" in attributes.get("style", ""):
+        values += [value for _, value, _, _ in css_links(attributes["style"])]
+    return values
+
+
+def script_end(text: str, start: int) -> int:
+    """Find `</script`. After `<!--`, a nested `<script` takes the next one for itself."""
+    commented = nested = False
+    for match in re.compile(rf"(?ai)<!(?=--)|-->|</?script[{SPACE}/>]").finditer(text, start):
+        if match[0] == "<!":
+            commented = True
+        elif match[0] == "-->":
+            commented = nested = False
+        elif match[0][1] != "/":
+            nested = commented
+        elif nested:
+            nested = False
+        else:
+            return match.start()
+    return len(text)
+
+
+def raw_text_end(tag: str, text: str, start: int) -> int:
+    """Return where the content that is not markup ends: at `start`, for most elements."""
+    if tag == "script":
+        return script_end(text, start)
+    if tag in RAW_TEXT:
+        end = re.compile(rf"(?ai)</{tag}[{SPACE}/>]").search(text, start)
+        return end.start() if end else len(text)
+    return len(text) if tag == "plaintext" else start
+
+
+def non_tag_end(text: str, start: int, xml: bool = False) -> int:
+    """Return the end of the comment, declaration or lone `<` at `start`."""
+    if text.startswith("<!--", start):
+        end = re.compile(r"(?<=<!--)-?>|--!?>").match(text, start + 4)
+        end = end or re.compile(r"--!?>").search(text, start + 4)
+        return end.end() if end else len(text)
+    if not text.startswith(("<!", "<?", "</"), start):
+        return start + 1
+    closer = "]]>" if xml and text.startswith("<![CDATA[", start) else ">"
+    found = text.find(closer, start + 2)
+    return len(text) if found < 0 else found + len(closer)
+
+
+def attribute_runs(text: str, start: int) -> list[int]:
+    """Return the bounds of a tag's attributes, in runs. The last is at its `>`, if it has one."""
+    bounds = [start]
+    while bounds[-1] < len(text) and text[bounds[-1]] != ">":
+        bounds.append(match_end(SOME_ATTRIBUTES, text, bounds[-1]))
+    return bounds
+
+
+def match_end(pattern: re.Pattern[str], text: str, start: int) -> int:
+    match = pattern.match(text, start)
+    return match.end() if match else start
+
+
+class Links:
+    """The links of one document so far, in columns, with their places."""
+
+    def __init__(self) -> None:
+        self.values: list[str] = []
+        self.tags: list[str] = []
+        self.written: list[str] = []
+        self.texts: list[str] = []
+        self.lines: list[int] = []
+        self.columns: list[int] = []
+        self.anchors: list[str] = []
+        self.sheets: list[str] = []
+        self.base: str | None = None
+        self.line = self.column = 1  # Where the next stretch of text begins.
+
+    def add(self, found: Sequence[Found], text: str, end: int) -> None:
+        """Take the links of `text[:end]`, in order. The next call goes on from there."""
+        offsets, tags, values, written, texts = zip(*found) if found else [()] * 5
+        self.tags += tags
+        self.values += values
+        self.written += written
+        self.texts += texts
+        line, line_start, previous = self.line, 1 - self.column, 0
+        lines, columns = self.lines, self.columns
+        for offset in (*offsets, end):
+            newline = text.rfind("\n", previous, offset)
+            if newline >= 0:
+                line += text.count("\n", previous, offset)
+                line_start = newline + 1
+            lines.append(line)
+            columns.append(offset - line_start + 1)
+            previous = offset
+        self.line, self.column = lines.pop(), columns.pop()
+
+
+class LinkParser(HTMLParser):
+    """A streaming extractor of links and anchors.
+
+    html.parser tokenises the tags that are oddly written, and is only ever handed whole ones: it
+    is slow, differs between versions, and takes quadratic time over unfinished markup.
+    """
+
+    least_backlog = 1 << 18  # Scanning has a cost per call, so small chunks wait for more.
+
+    def __init__(self, xml: bool = False) -> None:
+        super().__init__()
+        self.xml = xml
+        self.links = Links()
+        self.found: list[Found] = []
+        self.backlog: list[str] = []
+        self.backlog_size = self.left_over = 0
+        self.templates = 0  # Open <template> elements, whose content is inert.
+        self.attributes: dict[str, str] = {}
+
+    def feed(self, data: str) -> None:
+        self.backlog.append(data)
+        self.backlog_size += len(data)
+        # Waiting until the backlog doubles keeps an endless comment from being scanned endlessly.
+        if self.backlog_size >= max(self.least_backlog, 2 * self.left_over):
+            self.flush(self.backlog_size - LINK_TEXT_REACH)
+
+    def close(self) -> None:
+        self.flush(self.backlog_size)
+
+    def flush(self, limit: int) -> None:
+        text = "".join(self.backlog)
+        end = self.scan(text, limit)
+        self.links.add(self.found, text, end)
+        self.found = []
+        self.backlog = [text[end:]]
+        self.backlog_size = self.left_over = len(text) - end
+
+    def scan(self, text: str, limit: int) -> int:
+        """Read all the markup that ends by `limit`, and return where to go on from."""
+        position = 0
+        while position < limit:
+            if not self.templates:
+                position = self.take_short_cut(text, position, limit)
+            start = text.find("<", position)
+            if start < 0:
+                return len(text)
+            position = self.take_markup(text, start, limit)
+            if position > limit:
+                return start
+        return position
+
+    def take_short_cut(self, text: str, position: int, limit: int) -> int:
+        found, anchors = self.found, self.links.anchors
+        for match in SHORT_CUT.finditer(text, position):
+            if match.end() > limit:
+                return match.start()
+            written, value, label, anchor = match.groups()
+            if written:
+                value = unescape_attribute(value) if "&" in value else value
+                found.append((match.start(1), "a", value, written, label))
+            elif anchor is not None:
+                anchors.append(anchor)
+            else:
+                break
+        return match.end()
+
+    def take_markup(self, text: str, start: int, limit: int) -> int:
+        """Return the end of what starts with this `<`, and read it unless that is past `limit`."""
+        if plain := self.match_plain(text, start):
+            name, bounds, end = plain, [], plain.end()
+        elif odd := TAG_NAME.match(text, start):
+            name, bounds = odd, attribute_runs(text, odd.end())
+            end = bounds[-1] + 1
+        else:
+            return non_tag_end(text, start, self.xml)
+        tag = name[1].lower()
+        if text[start + 1] == "/":
+            if tag == "template" and self.templates and end <= limit:
+                self.templates -= 1
+            return end
+        # `/>` closes an element in XML, and so in inline SVG, which has titles and styles too.
+        closed = text.startswith("/>", end - 2) and (self.xml or tag in ("title", "style"))
+        content_end = end if closed else raw_text_end(tag, text, end)
+        if max(end, content_end) > limit:
+            return max(end, content_end)
+        attributes = plain_attributes(plain[2]) if plain else self.tokenise(text, bounds)
+        if not self.templates:
+            self.take_element(tag, attributes, text, start, end)
+            if tag == "style":
+                self.take_css(text[end:content_end], end)
+        if tag == "template" and not closed:
+            self.templates += bool(self.templates or "shadowrootmode" not in attributes)
+        return content_end
+
+    match_plain: Callable[[str, int], re.Match[str] | None] = PLAIN_TAG.match
+
+    def tokenise(self, text: str, bounds: list[int]) -> dict[str, str]:
+        """Have html.parser read a tag, shielded from the characters that it would misread."""
+        self.attributes = {}
+        misread = rf"[&%]|[^\S{SPACE}]|(?<==)="
+        for start, end in zip(bounds, bounds[1:]):
+            run = re.sub(misread, lambda match: quote(match[0]), text[start:end])
+            self.reset()
+            super().feed(f"<tag {run}>")
+        return self.attributes
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        for name, value in attrs:
+            self.attributes.setdefault(name, unescape_attribute(unquote(value or "")))
+
+    def take_element(
+        self, tag: str, attributes: dict[str, str], text: str, start: int, end: int
+    ) -> None:
+        links = self.links
+        if "id" in attributes:
+            links.anchors.append(attributes["id"])
+        if tag == "a" and "name" in attributes:
+            links.anchors.append(attributes["name"])
+        elif tag == "base" and links.base is None:
+            links.base = attributes.get("href")
+        if values := tag_links(tag, attributes):
+            if tag == "a":
+                label = text[end : match_end(LINK_TEXT, text, end)]
+            else:
+                label = html.escape(attributes.get("alt", "")[:300])
+            written = text[start : min(end, start + 1000)]
+            self.found += [(start, tag, value, written, label) for value in values]
+            if tag == "link" and "stylesheet" in attributes.get("rel", "").lower().split():
+                links.sheets += values
+
+    def take_css(self, css: str, start: int) -> None:
+        for offset, value, imported, written in css_links(css):
+            self.found.append((start + offset, "style", value, written, ""))
+            if imported:
+                self.links.sheets.append(value)
+
+
+def html_links(chunks: Iterable[str], xml: bool = False) -> Links:
+    parser = LinkParser(xml)
+    for chunk in chunks:
+        parser.feed(chunk)
+    parser.close()
+    return parser.links
+
+
+def stylesheet_links(chunks: Iterable[str]) -> Links:
+    parser, css = LinkParser(), "".join(chunks)
+    parser.take_css(css, 0)
+    parser.links.add(parser.found, css, 0)
+    return parser.links
+
+
+# == Markdown ======================================================================================
+
+FRONT_MATTER = (
+    r"(?s)---[ \t]*\n(?=\s*(?:#[^\n]*\n\s*){0,50}[\"']?\w[^\n:]*:\s)"
+    r".*?\n(?:---|\.\.\.)[ \t]*(?=\n|\Z)"
+    r"|\+\+\+[ \t]*\n.*?\n\+\+\+[ \t]*(?=\n|\Z)"
+)
+BLOCK_TAGS = (
+    "address|article|aside|base|basefont|blockquote|body|caption|center|col|colgroup|dd|details|"
+    "dialog|dir|div|dl|dt|fieldset|figcaption|figure|footer|form|frame|frameset|h[1-6]|head|header|"
+    "hr|html|iframe|legend|li|link|main|menu|menuitem|nav|noframes|ol|optgroup|option|p|param|"
+    "search|section|summary|table|tbody|td|tfoot|th|thead|title|tr|track|ul"
+)
+INLINE_TAG = (
+    r"</[a-zA-Z][-a-zA-Z0-9]*\s*>|<[a-zA-Z][-a-zA-Z0-9]*"
+    r"""(?:\s+[a-zA-Z_:][-\w.:]*(?:\s*=\s*(?:[^\s"'=<>`]+|'[^']*'|"[^"]*"))?){0,64}\s*/?>"""
+)
+# How a block of HTML starts, and what its last line holds.
+HTML_BLOCKS = {
+    r"(?i)<(?:pre|script|style|textarea)(?:[ >]|$)": r"(?i)</(?:pre|script|style|textarea)>",
+    r"<!--": r"-->",
+    r"<\?": r"\?>",
+    r"<!\[CDATA\[": r"\]\]>",
+    r"<![a-zA-Z]": r">",
+    rf"(?i)</?(?:{BLOCK_TAGS})(?:[ >]|/>|$)": r"^$",
+}
+LABEL = r"\[((?:[^\[\]\\]|\\[\s\S]){0,999})\]"
+TITLE = "|".join(
+    rf"\{first}[^{first}{last}\\]*(?:\\[\s\S][^{first}{last}\\]*){{0,999}}\{last}"
+    for first, last in ('""', "''", "()")
+)
+ESCAPED = r"\\([!-/:-@\[-`{-~])"
+DEEPEST_NESTING = 32
+QUOTE = 0  # Among open containers; a list item is the indent of its content.
+
+
+@functools.cache
+def late(pattern: str) -> re.Pattern[str]:
+    """Compile a pattern on first use, so that runs without Markdown do not pay for it."""
+    return re.compile(pattern)
+
+
+def unescape_markdown(text: str) -> str:
+    return late(ESCAPED + r"|&#?\w{1,32};").sub(lambda m: m[1] or unescape_attribute(m[0]), text)
+
+
+def destination_at(text: str, start: int) -> tuple[str, int] | None:
+    """Return the link destination that starts here, and its end."""
+    if text.startswith("<", start):
+        match = late(r"<([^<>\n\\]*(?:\\.[^<>\n\\]*){0,999})>").match(text, start)
+        return (unescape_markdown(match[1]), match.end()) if match else None
+    depth, end = 0, len(text)
+    for match in late(r"\\[()\\]|[()\0- ]").finditer(text, start):
+        if match[0] == "(" and depth < DEEPEST_NESTING:
+            depth += 1
+        elif match[0] == ")" and depth:
+            depth -= 1
+        elif len(match[0]) == 1:
+            end = match.start()
+            break
+    return None if depth else (unescape_markdown(text[start:end]), end)
+
+
+def label_key(label: str) -> str:
+    return " ".join(label.split()).casefold()
+
+
+class Block(NamedTuple):
+    kind: str  # text, heading or html
+    offset: int
+    text: str  # With the marks of quotes and lists blanked, so that offsets hold.
+
+
+class BlockFinder:
+    """Finds the blocks of a document that can hold links, and its link definitions."""
+
+    def __init__(self, text: str) -> None:
+        self.blocks: list[Block] = []
+        self.definitions: dict[str, str] = {}
+        self.containers: list[int] = []
+        self.kind = ""  # Of the open block: text, table, html, fence, or none.
+        self.closer = ""  # What ends an open fence or block of HTML.
+        self.lines: list[str] = []
+        self.start = 0
+        self.offset = match_end(late(FRONT_MATTER), text, 0)
+        for line in text[self.offset :].split("\n"):
+            self.take_line(line)
+            self.offset += len(line) + 1
+        self.close()
+
+    def take_line(self, line: str) -> None:
+        wide = line.expandtabs(4).rstrip(" ")
+        column, kept = self.continue_containers(wide)
+        continues = kept == len(self.containers)
+        if continues and self.kind == "fence":
+            if late(self.closer).fullmatch(wide, column):
+                self.close()
+            return
+        if continues and self.kind == "html":
+            self.take_html(blank_marks(line, wide[:column]), wide[column:])
+            return
+        column, opened = new_containers(wide, column, continues and self.kind == "text")
+        line, rest = blank_marks(line, wide[:column]), wide[column:]
+        if opened or not (continues or (self.kind == "text" and not block_start(rest, True))):
+            self.close()
+            self.containers[kept:] = opened[: DEEPEST_NESTING - kept]
+            continues = True
+        if not (continues and self.kind == "text" and self.take_underline(rest)):
+            self.take_leaf(line, rest)
+
+    def continue_containers(self, wide: str) -> tuple[int, int]:
+        """Return where the marks of the open containers end, and how many of them go on."""
+        column = 0
+        for kept, indent in enumerate(self.containers):
+            if indent == QUOTE:
+                mark = late(r" {0,3}> ?").match(wide, column)
+                if not mark:
+                    return column, kept
+                column = mark.end()
+            elif wide[column : column + indent].strip(" "):
+                return column, kept
+            else:
+                column += indent
+        return column, len(self.containers)
+
+    def take_underline(self, rest: str) -> bool:
+        """Turn the open paragraph into a heading or the head of a table, if this line says so."""
+        if late(r" {0,3}(?:=+|-+)").fullmatch(rest):
+            return self.close("heading")
+        if "|" in rest and late(r"[ |:]*-[-|: ]*").fullmatch(rest):
+            head = self.lines.pop()
+            if len(cells_of(head)) == len(cells_of(rest)):
+                self.close()
+                self.take_row(head, self.offset - len(head) - 1)
+                return True
+            self.lines.append(head)
+        return False
+
+    def take_leaf(self, line: str, rest: str) -> None:
+        kind, closer = block_start(rest, self.kind == "text") or ("text", "")
+        if kind == "text" and self.kind == "table":
+            self.take_row(line, self.offset)
+            return
+        if kind != "text" or self.kind != "text":
+            self.close()
+            self.kind, self.closer, self.start = kind, closer, self.offset
+        if kind == "text":
+            self.lines.append(line)
+        elif kind == "html":
+            self.take_html(line, rest)
+        elif kind == "heading":
+            title = line.replace("#", " ", len(rest.split()[0])).rstrip(" \t")
+            if title.rstrip("#").endswith((" ", "\t")):
+                title = title.rstrip("#")
+            self.blocks.append(Block("heading", self.offset, title))
+
+    def take_html(self, line: str, rest: str) -> None:
+        self.lines.append(line)
+        if late(self.closer).search(rest):
+            self.close()
+
+    def take_row(self, line: str, offset: int) -> None:
+        self.kind = "table"
+        self.blocks += [Block("text", offset + cell.start(), cell[0]) for cell in cells_of(line)]
+
+    def close(self, paragraph_as: str = "text") -> bool:
+        """End the open block, and say whether it held anything but definitions."""
+        kind, text = self.kind, "\n".join(self.lines)
+        self.kind, self.lines = "", []
+        start = self.take_definitions(text) if kind == "text" else 0
+        if start < len(text):
+            kind = paragraph_as if kind == "text" else kind
+            self.blocks.append(Block(kind, self.start + start, text[start:]))
+        return start < len(text)
+
+    def take_definitions(self, text: str) -> int:
+        position = 0
+        while label := late(rf"[ \t]*{LABEL}:\s*").match(text, position):
+            value, end = destination_at(text, label.end()) or ("", label.end())
+            tail = late(rf"(?:\s+(?:{TITLE}))?[ \t]*(?:\n|\Z)").match(text, end)
+            if end == label.end() or not tail or not label[1].strip():
+                break
+            self.definitions.setdefault(label_key(label[1]), value)
+            position = tail.end()
+        return position
+
+
+def blank_marks(line: str, marks: str) -> str:
+    """Put spaces for the marks that a line starts with, which are given with tabs expanded."""
+    count = len(marks) - marks.count(" ")
+    return late(r"[^ \t]").sub(" ", line, count) if count else line
+
+
+def is_rule(rest: str) -> bool:
+    marks = rest.replace(" ", "")
+    return len(marks) >= 3 and marks[0] in "-*_" and not marks.strip(marks[0])
+
+
+def new_containers(wide: str, column: int, in_paragraph: bool) -> tuple[int, list[int]]:
+    """Return where the marks of new quotes, list items and footnotes end, and which they are."""
+    opened: list[int] = []
+    marks = late(r" {0,3}(?:(> ?)|(\[\^[^\]\s]+\]: *)|([-+*]|\d{1,9}[.)])(?: {1,4}(?! )| |$))")
+    while len(opened) < DEEPEST_NESTING and (mark := marks.match(wide, column)):
+        if item := mark[3]:
+            empty = mark.end() == len(wide)
+            may_interrupt = not empty and item in ("-", "+", "*", "1.", "1)")
+            if is_rule(wide[column:]) or (in_paragraph and not opened and not may_interrupt):
+                break
+            opened.append(mark.end() - column + empty)
+        else:
+            opened.append(QUOTE if mark[1] else 4)
+        column = mark.end()
+    return column, opened
+
+
+def block_start(rest: str, in_paragraph: bool) -> tuple[str, str] | None:
+    """Return the kind of block that a line starts, unless it is text, and what will close it."""
+    if rest.startswith("    "):
+        return None if in_paragraph else ("", "")
+    rest = rest.lstrip(" ")
+    if rest[:1].isalnum():
+        return None
+    if not rest or is_rule(rest):
+        return "", ""
+    if late(r"#{1,6}(?: |$)").match(rest):
+        return "heading", ""
+    if fence := late(r"`{3,}(?=[^`]*$)|~{3,}").match(rest):
+        return "fence", rf" {{0,3}}{fence[0][0]}{{{len(fence[0])},}}"
+    if rest.startswith("<"):
+        for opener, closer in HTML_BLOCKS.items():
+            if late(opener).match(rest):
+                return "html", closer
+        if not in_paragraph and late(INLINE_TAG).fullmatch(rest):
+            return "html", "^$"
+    return None
+
+
+def cells_of(row: str) -> list[re.Match[str]]:
+    start, end = len(row) - len(row.lstrip()), len(row.rstrip())
+    return list(late(r"(?=[^|])[^|]*(?:(?<=\\)\|[^|]*){0,999}").finditer(row, start, end))
+
+
+class Bracket(NamedTuple):
+    start: int
+    image: bool
+    links_before: int
+    words_before: int
+
+
+class InlineFinder:
+    """Finds the links and the HTML in one block, and the words that a reader sees."""
+
+    def __init__(self, text: str, definitions: dict[str, str]) -> None:
+        self.text, self.definitions = text, definitions
+        self.links: list[Found] = []
+        self.tags: list[tuple[int, int]] = []
+        self.words: list[str] = []  # An underscore that cannot be emphasis is kept as NUL.
+        self.brackets: list[Bracket] = []
+        self.last_link = -1  # A link cannot hold another, so brackets before it are spent.
+        self.unclosed: set[str] = set()
+        self.code_marks: dict[int, deque[int]] = defaultdict(deque)
+        for mark in late("`+").finditer(text):
+            self.code_marks[len(mark[0])].append(mark.start())
+        special = late(rf"{ESCAPED}|`+|<|!?\[|\]|(?<![a-zA-Z])(?i:https?)://|(?<![^\s*_~(])www\.")
+        takers = {"\\": self.take_escape, "`": self.take_code, "<": self.take_angle}
+        takers.update({"[": self.take_opener, "!": self.take_opener, "]": self.take_closer})
+        position = 0
+        while match := special.search(text, position):
+            self.words.append(text[position : match.start()])
+            position = takers.get(match[0][0], self.take_bare)(*match.span())
+        self.words.append(text[position:])
+
+    def keep(self, literal: str, end: int) -> int:
+        self.words.append(literal.replace("_", "\0").replace("&", "&amp;"))
+        return end
+
+    def add(self, tag: str, value: str, start: int, end: int, label: str = "") -> None:
+        if value or tag == "a":
+            self.links.append((start, tag, value, self.text[start : min(end, start + 1000)], label))
+
+    def take_escape(self, start: int, end: int) -> int:
+        return self.keep(self.text[start + 1], end)
+
+    def take_code(self, start: int, end: int) -> int:
+        closers = self.code_marks[end - start]
+        while closers and closers[0] < end:
+            closers.popleft()
+        if not closers:
+            return end
+        code = self.text[end : closers[0]]
+        padded = code.startswith(" ") and code.endswith(" ") and code.strip()
+        return self.keep(code[1:-1] if padded else code, closers[0] + end - start)
+
+    def take_angle(self, start: int, end: int) -> int:
+        autolink = r"<(?:([a-zA-Z][-+.a-zA-Z0-9]{1,31}:[^\0- <>]*)|([^\0- <>@\\]+@[-\w.]+))>"
+        if match := late(autolink).match(self.text, start):
+            self.add("a", match[1] or f"mailto:{match[2]}", *match.span())
+            return self.keep(match[0], match.end())
+        if match := late(INLINE_TAG).match(self.text, start):
+            self.tags.append(match.span())
+            return match.end()
+        for opener, closer in ("<!--", "-->"), ("<?", "?>"), ("<![CDATA[", "]]>"):
+            if self.text.startswith(opener, start) and closer not in self.unclosed:
+                if (found := self.text.find(closer, start + 2)) >= 0:
+                    return found + len(closer)
+                self.unclosed.add(closer)
+        return end
+
+    def take_opener(self, start: int, end: int) -> int:
+        self.brackets.append(Bracket(start, end - start == 2, len(self.links), len(self.words)))
+        return end
+
+    def take_closer(self, start: int, end: int) -> int:
+        if not self.brackets:
+            return end
+        opener = self.brackets.pop()
+        inside = opener.start + 1 + opener.image
+        label = self.text[inside : min(start, inside + 1000)]
+        spent = not opener.image and opener.start < self.last_link
+        target = None if spent else self.inline_target(end) or self.defined_target(label, end)
+        if not target:
+            return end
+        if opener.image:  # Its description is plain text, and no part of a heading's anchor.
+            del self.links[opener.links_before :], self.words[opener.words_before :]
+        else:
+            self.last_link = opener.start
+        self.add("img" if opener.image else "a", target[0], opener.start, target[1], label[:300])
+        return target[1]
+
+    def inline_target(self, start: int) -> tuple[str, int] | None:
+        opening = late(r"\(\s*").match(self.text, start)
+        target = destination_at(self.text, opening.end()) if opening else None
+        tail = target and late(rf"(?:\s+(?:{TITLE}))?\s*\)").match(self.text, target[1])
+        return (target[0], tail.end()) if target and tail else None
+
+    def defined_target(self, label: str, end: int) -> tuple[str, int] | None:
+        if second := late(LABEL).match(self.text, end):
+            label, end = second[1] or label, second.end()
+        value = self.definitions.get(label_key(label))
+        return None if value is None else (value, end)
+
+    def take_bare(self, start: int, end: int) -> int:
+        """GitHub links a bare address, less the punctuation of the sentence around it."""
+        host = late(r"\w[-\w.]{0,255}").match(self.text, end)
+        if self.brackets or not host or "_" in "".join(host[0].rstrip("_.").split(".")[-2:]):
+            return self.keep(self.text[start:end], end)
+        address = trim_punctuation(self.text[start : match_end(late(r"[^\s<]*"), self.text, end)])
+        scheme = "http://" if address.startswith("www") else ""
+        self.add("a", scheme + address, start, start + len(address))
+        return self.keep(address, start + len(address))
+
+
+def trim_punctuation(address: str) -> str:
+    end, unopened = len(address), address.count(")") - address.count("(")
+    while True:
+        last = address[end - 1]
+        entity = last == ";" and late(r"&[a-zA-Z]+;$").search(address, max(0, end - 34), end)
+        if entity:
+            end = entity.start()
+        elif last in "?!.,:;*_~'\"" or (last == ")" and unopened > 0):
+            end, unopened = end - 1, unopened - (last == ")")
+        else:
+            return address[:end]
+
+
+def heading_slug(words: list[str]) -> str:
+    title, emphases = "".join(words).strip(" \t\n")[:1000], 1
+    while emphases:
+        title, emphases = late(r"(?<!\w)(_+)(?=[^\s_])(.*?[^\s_])\1(?!\w)").subn(r"\2", title)
+    title = unescape_attribute(late(r"\s*\n\s*").sub("", title).replace("\0", "_"))
+    return "".join(filter(stays_in_slug, title.lower())).replace(" ", "-")
+
+
+def stays_in_slug(character: str) -> bool:
+    category = unicodedata.category(character)
+    return character in " -" or category[0] in "LM" or category in ("Nd", "Nl", "Pc")
+
+
+def numbered(slugs: Iterable[str]) -> list[str]:
+    """Give repeated headings the suffixes -1, -2 and so on."""
+    repeats: dict[str, int] = {}
+    for original in slugs:
+        slug = original
+        while slug in repeats:
+            repeats[original] += 1
+            slug = f"{original}-{repeats[original]}"
+        repeats[slug] = 0
+    return list(repeats)
+
+
+def markdown_links(chunks: Iterable[str]) -> Links:
+    text = "".join(chunks)
+    document, parser = BlockFinder(text), LinkParser()
+    found: list[Found] = []
+    slugs = []
+    for kind, offset, content in document.blocks:
+        tags = [(0, len(content))]
+        if kind != "html":
+            inline = InlineFinder(content, document.definitions)
+            found += [(offset + link[0], *link[1:]) for link in inline.links]
+            tags = inline.tags
+            if kind == "heading":
+                slugs.append(heading_slug(inline.words))
+        for start, end in tags:
+            parser.found = []
+            parser.scan(content[start:end], end - start)
+            found += [(offset + start + link[0], *link[1:]) for link in parser.found]
+    links = parser.links
+    links.add(sorted(found), text, 0)
+    links.anchors += numbered(slugs)
+    links.base = None
+    return links
+
+
+# == Sitemaps ======================================================================================
+
+SITEMAP_KINDS = "urlset", "sitemapindex"
+
+
+class NoSitemap(Exception):
+    """The document is XML of another kind."""
+
+
+class SitemapParser:
+    def __init__(self) -> None:
+        from xml.parsers import expat
+
+        self.links = Links()
+        self.kind = ""
+        self.open: list[str] = []
+        self.pieces: list[str] = []
+        self.blank_lines = 0
+        self.expat = expat.ParserCreate(namespace_separator=" ")
+        self.expat.StartDoctypeDeclHandler = self.refuse_doctype
+        self.expat.StartElementHandler = self.start
+        self.expat.EndElementHandler = self.end
+        self.expat.CharacterDataHandler = self.pieces.append
+
+    def parse(self, head: bytes, rest: Iterable[bytes]) -> None:
+        """Leave `kind` empty unless this is a sitemap."""
+        from xml.parsers import expat
+
+        # Templates often leave blank lines before the declaration, where XML allows none.
+        content = head.removeprefix(codecs.BOM_UTF8).lstrip()
+        self.blank_lines = head.count(b"\n", 0, len(head) - len(content))
+        try:
+            for chunk in itertools.chain([content], rest):
+                self.expat.Parse(chunk)
+            self.expat.Parse(b"", True)
+        except (NoSitemap, expat.ExpatError, LookupError, ValueError) as error:
+            if self.kind:
+                raise Unreadable("protocol", f"malformed sitemap: {error}") from None
+
+    def refuse_doctype(self, name: str, *_: object) -> None:
+        self.start(name, {})
+        raise NoSitemap("a DOCTYPE, whose entities could expand without end")
+
+    def start(self, name: str, _: object) -> None:
+        tag = name.rpartition(" ")[2]
+        if not self.open:
+            if tag not in SITEMAP_KINDS:
+                raise NoSitemap
+            self.kind = tag
+        self.open.append(tag)
+        self.pieces.clear()
+        self.place = self.expat.CurrentLineNumber, self.expat.CurrentColumnNumber
+
+    def end(self, _: str) -> None:
+        if self.open.pop() == "loc" and len(self.open) == 2:
+            links, value = self.links, "".join(self.pieces).strip()
+            links.values.append(value)
+            links.tags.append("loc")
+            links.written.append(f"<loc>{value}</loc>")
+            links.texts.append("")
+            links.lines.append(self.place[0] + self.blank_lines)
+            links.columns.append(self.place[1] + 1)
+
+
+# == Robots ========================================================================================
+
+ROBOTS_SIZE = 500 * 1024  # RFC 9309 asks for this much to be read, and lets the rest go.
+ROBOTS_LINE = r"(?m)^[ \t]*([a-zA-Z-]+)[ \t]*:([^#\n]*)"
+
+
+def robots_links(chunks: Iterable[str]) -> Links:
+    links, text = Links(), "".join(chunks)
+    lines = (line for line in re.finditer(ROBOTS_LINE, text) if line[1].lower() == "sitemap")
+    links.add([(line.start(1), "sitemap", line[2].strip(), line[0], "") for line in lines], text, 0)
+    return links
+
+
+def comparable(path: str) -> str:
+    """Spell a path or a rule in the one way in which RFC 9309 compares them."""
+
+    def respell(match: re.Match[str]) -> str:
+        character = chr(int(match[1], 16))
+        return character if re.match(r"(?a)[\w.~-]", character) else match[0].upper()
+
+    return re.sub(r"%([0-9a-fA-F]{2})", respell, escape(path, UNSAFE))
+
+
+def rule_matches(rule: str, path: str) -> bool:
+    """Match `*` and a final `$`. Taking each piece at its first chance needs no backtracking."""
+    anchored = rule.endswith("$")
+    first, *pieces = rule.removesuffix("$").replace("$", "%24").split("*")
+    if not path.startswith(first):
+        return False
+    position = len(first)
+    for piece in pieces:
+        position = path.find(piece, position)
+        if position < 0:
+            return False
+        position += len(piece)
+    return not anchored or (path.endswith(pieces[-1]) if pieces else path == first)
+
+
+def product_token(agent: str) -> str:
+    return re.split(r"[^a-z_-]", agent.lower())[0] or agent[:1]
+
+
+class Robots:
+    """What one robots.txt asks of one user agent."""
+
+    def __init__(self, text: str, user_agent: str) -> None:
+        groups: dict[str, list[list[tuple[str, str]]]] = defaultdict(list)
+        agents: set[str] = set()
+        lines: list[tuple[str, str]] = []
+        has_rules = False
+        for key, value in re.findall(ROBOTS_LINE, text):
+            key, value = key.lower(), value.strip()
+            if key != "user-agent":
+                lines.append((key, value))
+                has_rules |= key in ("allow", "disallow")
+                continue
+            if has_rules or not agents:
+                agents, lines, has_rules = set(), [], False
+            if (agent := product_token(value)) not in agents:
+                agents.add(agent)
+                groups[agent].append(lines)
+        ours = list(itertools.chain(*(groups.get(product_token(user_agent)) or groups["*"])))
+        rules = [(comparable(v), k == "allow") for k, v in ours if v and k in ("allow", "disallow")]
+        self.rules = sorted(rules, key=lambda rule: (len(rule[0]), rule[1]), reverse=True)
+        delays = (v for k, v in ours if k == "crawl-delay" and re.fullmatch(r"\d+\.?\d*|\.\d+", v))
+        self.delay = max(map(float, delays), default=0.0)
+
+    def allows(self, url: str) -> bool:
+        """The longest rule that matches decides, and Allow wins a tie."""
+        path = comparable(path_of(url)).replace("*", "%2A").replace("$", "%24")
+        verdicts = (allowed for rule, allowed in self.rules if rule_matches(rule, path))
+        return path == "/robots.txt" or next(verdicts, True)
+
+
+# == Pages =========================================================================================
+
+CHUNK = 1 << 16
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+# Labels and Python codecs that mean another codec on the web.
+WEB_CHARSETS = {
+    **dict.fromkeys(("ascii", "iso8859-1", "x-cp1252", "x-user-defined"), "cp1252"),
+    **dict.fromkeys(("gb2312", "gbk", "x-gbk", "gb_2312-80"), "gb18030"),
+    **dict.fromkeys(("iso8859-11", "tis-620", "windows-874", "dos-874"), "cp874"),
+    **dict.fromkeys(("shift_jis", "x-sjis", "windows-31j"), "cp932"),
+    **dict.fromkeys(("euc_kr", "windows-949"), "cp949"),
+    **dict.fromkeys(("big5", "cn-big5", "x-x-big5"), "big5hkscs"),
+    **dict.fromkeys(("utf-16", "unicode", "ucs-2"), "utf-16-le"),
+    "iso8859-9": "cp1254",
+    "iso-8859-8-i": "iso8859-8",
+    "x-cp1250": "cp1250",
+    "x-cp1251": "cp1251",
+    "x-euc-jp": "euc_jp",
+    "x-mac-cyrillic": "mac-cyrillic",
+    "x-mac-roman": "mac-roman",
+}
+WEB_CODECS = (
+    r"utf-8|utf-16-[lb]e|cp(866|874|932|949|125\d)|iso8859-\d+|koi8-[ru]|mac-(roman|cyrillic)"
+    r"|gb18030|big5hkscs|euc_jp|iso2022_jp"
+)
+CHARSET = re.compile(r"""(?i)charset\s*=\s*["']?\s*([-\w:.]{1,40})""", re.ASCII)
+META_OR_HIDDEN = re.compile(r"(?is)<(?:!--.*?(?:-->|\Z)|script.*?(?:</script|\Z)|meta\b([^>]*))")
+EXTRACTORS: dict[str, Callable[[Iterable[str]], Links]] = {
+    "html": html_links,
+    "xhtml": functools.partial(html_links, xml=True),
+    "css": stylesheet_links,
+    "markdown": markdown_links,
+}
+
+
+@functools.lru_cache(maxsize=256)
+def web_codec(label: str) -> str | None:
+    """Return Python's codec for a charset label, unless it is no encoding of the web."""
+    try:
+        name = WEB_CHARSETS.get(label.lower()) or codecs.lookup(label).name
+    except LookupError:
+        return None
+    name = WEB_CHARSETS.get(name, name)
+    return name if re.fullmatch(WEB_CODECS, name) else None
+
+
+def declared_labels(head: str, kind: str) -> Iterator[str]:
+    if kind == "css":
+        yield from re.findall(r'^@charset "([-\w:.]{1,40})";', head[:60])
+    elif kind in ("html", "xhtml"):
+        for meta in META_OR_HIDDEN.finditer(head) if kind == "html" else ():
+            attributes = plain_attributes((meta[1] or "").rstrip(SPACE + "/"))
+            if "charset" in attributes:
+                yield from CHARSET.findall(f"charset={attributes['charset']}")
+            elif attributes.get("http-equiv", "").lower() == "content-type":
+                yield from CHARSET.findall(attributes.get("content", ""))
+        yield from re.findall(r"""^<\?xml[^>]*encoding=["']([-\w:.]{1,40})""", head[:200])
+
+
+def charset_of(head: bytes, content_type: str, kind: str) -> tuple[str, bytes]:
+    """Return a document's codec, in the HTML standard's order, and its byte order mark."""
+    for mark, name in BYTE_ORDER_MARKS.items():
+        if head.startswith(mark):
+            return name, mark
+    for codec in filter(None, map(web_codec, CHARSET.findall(content_type))):
+        return codec, b""
+    for codec in filter(None, map(web_codec, declared_labels(head.decode("latin-1"), kind))):
+        return "utf-8" if codec.startswith("utf-16") else codec, b""  # It was legible as ASCII.
+    return "utf-8", b""
+
+
+def decoded(chunks: Iterable[bytes], codec: str) -> Iterator[str]:
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(codec)("replace"), True)
+    try:
+        for chunk in chunks:
+            yield decoder.decode(chunk).replace("\0", "\ufffd")
+        yield decoder.decode(b"", True)
+    except UnicodeError as error:  # ISO-2022-JP gives up on some input, even with `replace`.
+        raise Unreadable("protocol", f"not valid {codec}") from error
+
+
+def split_head(chunks: Iterable[bytes], length: int = CHUNK) -> tuple[bytes, Iterator[bytes]]:
+    """Return the first `length` bytes and the rest, wherever the chunks happen to end."""
+    rest, head = iter(chunks), bytearray()
+    while len(head) < length and (chunk := next(rest, None)) is not None:
+        head += chunk
+    return bytes(head[:length]), itertools.chain([bytes(head[length:])], rest)
+
+
+def limited(chunks: Iterable[bytes], limit: int) -> Iterator[bytes]:
+    total = 0
+    for chunk in chunks:
+        total += len(chunk)
+        if total > limit:
+            raise Unreadable("too-large", f"over {limit:,} bytes, the --max-page-size")
+        yield chunk
+
+
+def inflated(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Unpack gzip, zlib or raw deflate a bounded piece at a time."""
+    data, rest = split_head(chunks, 2)
+    gzip = data == b"\x1f\x8b"
+    wrapped = gzip or (data and data[0] & 15 == 8 and int.from_bytes(data, "big") % 31 == 0)
+    while data:
+        inflater = zlib.decompressobj(47 if wrapped else -15)
+        while not inflater.eof:
+            piece = inflater.decompress(data, CHUNK)
+            yield piece
+            data = inflater.unconsumed_tail
+            if not (data or piece or inflater.eof or (data := next(filter(None, rest), b""))):
+                raise Unreadable("protocol", "the compressed body was cut off", transient=True)
+        data = inflater.unused_data + next(filter(None, rest), b"")
+        if not (gzip and data.startswith(b"\x1f")):  # Only another member may follow.
+            return
+
+
+def looks_like_html(head: bytes) -> bool:
+    """Sniff a body that came without a type, as browsers do."""
+    tags = b"!doctype html|html|head|script|iframe|h1|div|font|table|a|style|title|b|body|br|p"
+    return bool(re.match(rb"(?i)(?:\xef\xbb\xbf)?\s*<(?:!--|(?:%b)[\s>])" % tags, head))
+
+
+class Linker:
+    """Makes the links of a document on the web absolute."""
+
+    def __init__(self) -> None:
+        self.address_link = functools.lru_cache(maxsize=1 << 16)(self.resolve)
+
+    def resolve(self, address: str, base: str, encoding: str) -> str:
+        return resolve(address, base, encoding)
+
+    def base_of(self, url: str) -> str:
+        return url
+
+    def rooted(self, links: dict[str, str]) -> list[str]:
+        return []
+
+    def join(self, values: Iterable[str], url: str, href: str | None, codec: str) -> dict[str, str]:
+        """Map each value to its link. `href` is that of the document's <base>."""
+        base = self.base_of(url)
+        if href and (other := resolve(trim(href).partition("#")[0], base)).startswith(WEB):
+            base = other
+        # Most addresses mean the same on every page of a directory, and are resolved only once.
+        directory = base[: base.partition("?")[0].rfind("/") + 1]
+        encoding = "utf-8" if codec.startswith("utf-16") else codec
+        address_link, links = self.address_link, {}
+        for value in set(values):
+            address, _, fragment = trim(value).partition("#")
+            needs_page = not address or address[0] == "?" or address[-1] == ":" or ":?" in address
+            link = address_link(address, base if needs_page else directory, encoding)
+            if fragment and link.startswith(("/", "http://", "https://")):
+                link = f"{link}#{escape(fragment, UNSAFE_IN_FRAGMENT)}"
+            links[value] = link
+        return links
+
+
+class PageReader:
+    """Turns bodies into Pages."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    def read(
+        self, kind: str, chunks: Iterable[bytes], url: str, linker: Linker, content_type: str = ""
+    ) -> Page | None:
+        """Read a body of the given kind. None means that it turned out to be no such thing."""
+        head, rest = split_head(chunks, ROBOTS_SIZE if kind == "robots" else CHUNK)
+        if kind == "robots":
+            text = "".join(decoded([head], "utf-8-sig"))
+            return self.pack(kind, robots_links([text]), url, linker)._replace(rules=text)
+        if kind == "sitemap":
+            return self.read_sitemap(head, rest, url, linker)
+        codec, mark = charset_of(head, content_type, kind)
+        body = limited(itertools.chain([head[len(mark) :]], rest), self.options.max_page_size)
+        links = EXTRACTORS[kind](decoded(body, codec))
+        if self.options.types:
+            keep_tags(links, self.options.types)
+        return self.pack(kind.replace("xhtml", "html"), links, url, linker, codec)
+
+    def read_sitemap(
+        self, head: bytes, rest: Iterable[bytes], url: str, linker: Linker
+    ) -> Page | None:
+        body: Iterable[bytes] = itertools.chain([head], rest)
+        if head.startswith(b"\x1f\x8b"):
+            body = inflated(body)
+        parser = SitemapParser()
+        parser.parse(*split_head(limited(body, self.options.max_page_size)))
+        return self.pack(parser.kind, parser.links, url, linker) if parser.kind else None
+
+    def pack(self, kind: str, links: Links, url: str, linker: Linker, codec: str = "utf-8") -> Page:
+        options, values = self.options, links.values
+        absolute = linker.join(values, url, links.base, codec)
+        written = links.written if options.show_source else [""] * len(values)
+        padded = (n for n, value in enumerate(values) if value != value.strip(SPACE))
+        return Page(
+            kind,
+            "\n".join(map(absolute.__getitem__, values)),
+            struct.pack(f"<{2 * len(values)}I", *links.lines, *links.columns),
+            "\0".join([*links.tags, *written, *links.texts]).encode(),
+            frozenset(links.anchors),
+            [absolute[value] for value in links.sheets if value in absolute],
+            list(padded) if options.strict else (),
+            linker.rooted(absolute),
+        )
+
+
+def keep_tags(links: Links, tags: Collection[str]) -> None:
+    wanted = [tag in tags for tag in links.tags]
+    columns: list[list[Any]] = [links.values, links.tags, links.written, links.texts]
+    for column in *columns, links.lines, links.columns:
+        column[:] = itertools.compress(column, wanted)
+
+
+def printable(text: str) -> str:
+    """Return text on one line, with nothing in it that could steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
+
+
+@functools.lru_cache(maxsize=4096)
+def link_text(markup: str) -> str:
+    """Return what a reader sees of a link: its words, or else its image's description."""
+    text = re.sub(r"(?s)<(script|style)\b.*?(</\1|$)[^>]*>?|<[a-zA-Z/!][^>]*>?", "", markup)
+    if not text.strip() and (image := re.search(r"(?i)<img\b([^>]*)", markup)):
+        text = plain_attributes(image[1]).get("alt", "")
+    return without_login(printable(" ".join(html.unescape(text).split())))[:200]
+
+
+def sources_on(page: Page, name: str, occurrences: Iterable[int]) -> Iterator[Source]:
+    """Unpack some of the occurrences on the page that is shown as `name`."""
+    markup = page.packed_markup.decode().split("\0")
+    count = len(markup) // 3
+    places = struct.unpack(f"<{2 * count}I", page.packed_places)
+    for n in occurrences:
+        written = markup[count + n] and without_login(printable(markup[count + n][:1000]))
+        tag, text = printable(markup[n]), link_text(markup[2 * count + n])
+        yield Source(name, places[n], places[count + n], tag, text, written or None)
+
+
+# == Files =========================================================================================
+
+INDEX_FILES = "index.html", "index.htm"
+# Links in files are resolved as URLs on these hosts, which can never exist, and mapped back.
+DISK = "https://disk.invalid"
+SITE = "https://site.invalid/"
+LISTING = "?"  # Ends a link from Markdown to a directory, which needs no index file.
+
+
+def file_link(path: str) -> str:
+    """Return the link of a path. A directory's ends with a slash."""
+    absolute = os.path.abspath(path).replace(os.sep, "/").removeprefix("/")
+    link = "/" + quote(os.fsencode(absolute), safe="/:")
+    return link.rstrip("/") + "/" if os.path.isdir(path) else link
+
+
+def file_path(link: str) -> str:
+    path = os.fsdecode(unquote_to_bytes(link.removesuffix(LISTING)))
+    return path[1:] if os.name == "nt" and path[2:3] == ":" else path
+
+
+def respelled(path: str) -> str:
+    """Spell the path of a URL as `file_link` would, so that one file has one link."""
+    segments = re.sub("//+", "/", path.partition("?")[0]).split("/")
+    return "/".join(quote(unquote_to_bytes(segment), safe=":") for segment in segments)
+
+
+def parent_of(link: str) -> str:
+    return link[: link.rfind("/", 0, -1) + 1]
+
+
+def under(url: str, prefix: str) -> str | None:
+    """Return what follows a prefix that ends with a slash, be the URL http or https."""
+    address, mark, query = url.partition("://")[2].partition("?")
+    prefix = prefix.partition("://")[2]
+    if url.startswith(WEB) and (address + "/").startswith(prefix):
+        return address[len(prefix) :] + mark + query
+    return None
+
+
+class Tree:
+    """The files that the targets lead to: which exist, what their roots are, how to show them."""
+
+    def __init__(self, paths: Sequence[str], options: Options) -> None:
+        if options.root and not os.path.isdir(options.root):
+            raise UsageError(f"--root: {options.root} is no directory")
+        self.targets = {file_link(path): path for path in paths}
+        self.directories = sorted((link for link in self.targets if link.endswith("/")), key=len)
+        self.root = file_link(options.root) if options.root else None
+        self.pretty_urls = options.pretty_urls
+        self.site_url = self.parse_site_url(options.site_url) if options.site_url else None
+        # Each directory that the user typed, and how. Its letter case is the user's business.
+        self.typed = {parent_of(link + "."): typed_directory(p) for link, p in self.targets.items()}
+        tops = [*self.typed, self.root or "/"]
+        self.trusted = {top[: n + 1] for top in tops for n, c in enumerate(top) if c == "/"}
+        self.listings: dict[str, dict[str, bool]] = {}
+        self.work_trees: dict[str, str | None] = {"": None}
+
+    def parse_site_url(self, typed: str) -> str:
+        url = resolve(trim(typed)).partition("?")[0]
+        if not url.startswith(WEB):
+            raise UsageError(f"--site-url: {without_login(typed)!r} is no http or https URL")
+        if self.targets and not (self.root or self.directories):
+            raise UsageError("--site-url needs a directory as a target, or --root")
+        return url.removesuffix("/") + "/"
+
+    def start_files(self) -> Iterator[str]:
+        for link, typed in self.targets.items():
+            files = self.walk(link) if link.endswith("/") else None
+            pages = [link] if files is None else [f for f in files if f[-1] == "/" or file_kind(f)]
+            if not pages:
+                raise UsageError(f"nothing to check: {typed} holds no HTML, CSS or Markdown files")
+            yield from pages
+
+    def walk(self, top: str) -> Iterator[str]:
+        """Yield the files below a directory, and the directories that cannot be read."""
+        pending, seen = deque([top]), set()
+        while pending:
+            directory = pending.popleft()
+            real_path = os.path.realpath(file_path(directory))
+            if real_path in seen:
+                continue
+            seen.add(real_path)
+            try:
+                entries = self.listing(directory)
+            except OSError:
+                yield directory
+                continue
+            for name, is_directory in sorted(entries.items()):
+                if not is_directory:
+                    yield directory + name
+                elif not name.startswith(".") and name != "node_modules":
+                    # Symbolic links go last, so that a directory is met under its own name.
+                    linked = os.path.islink(file_path(directory + name))
+                    (pending.append if linked else pending.appendleft)(f"{directory}{name}/")
+
+    def listing(self, directory: str) -> dict[str, bool]:
+        """Map each name in a directory, spelled as in a link, to whether it is a directory."""
+        if directory not in self.listings:
+            with os.scandir(file_path(directory)) as entries:
+                self.listings[directory] = {
+                    quote(os.fsencode(entry.name), safe=":"): (
+                        os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+                    )
+                    for entry in entries
+                }
+        return self.listings[directory]
+
+    def is_directory(self, link: str) -> bool | None:
+        """None means that there is no such name. Letter case counts, whatever the file system."""
+        bare = link.removesuffix("/")
+        if bare + "/" in self.trusted:
+            return True
+        directory, names = parent_of(bare), [bare[bare.rfind("/") + 1 :]]
+        while directory not in self.trusted and directory not in self.listings:
+            directory, names = parent_of(directory), [*names, directory.split("/")[-2]]
+        while len(names) > 1 and self.listing(directory).get(names[-1]):
+            directory += names.pop() + "/"
+        return self.listing(directory).get(names[0]) if len(names) == 1 else None
+
+    def locate(self, link: str) -> str | None:
+        """Return the file that a static host serves for a link."""
+        listed, link = link.endswith(LISTING), link.removesuffix(LISTING)
+        is_directory = self.is_directory(link)
+        if is_directory is False and not link.endswith("/"):
+            return link
+        bare = link.removesuffix("/")
+        names = ("README.md", "readme.md", *INDEX_FILES) if listed else INDEX_FILES
+        candidates = [f"{bare}/{name}" for name in names if is_directory]
+        candidates += [f"{bare}.html"] if self.pretty_urls else []
+        files = (file for file in candidates if self.is_directory(file) is False)
+        return next(files, link + LISTING if listed and is_directory else None)
+
+    def root_of(self, link: str) -> str | None:
+        """Return the directory that `/` means in a file, if that is known."""
+        if self.root:
+            return self.root
+        work_tree = self.work_tree(parent_of(link)) if file_kind(link) == "markdown" else None
+        return work_tree or next(filter(link.startswith, self.directories), None)
+
+    def work_tree(self, directory: str) -> str | None:
+        if directory not in self.work_trees:
+            is_top = os.path.exists(file_path(directory + ".git"))
+            top = directory if is_top else self.work_tree(parent_of(directory))
+            self.work_trees[directory] = top
+        return self.work_trees[directory]
+
+    def path_as_typed(self, link: str) -> str:
+        """Return a path that starts as the nearest target does."""
+        link = link.removesuffix(LISTING)
+        directory = parent_of(link + ".")
+        while directory and directory not in self.typed:
+            directory = parent_of(directory)
+        if directory:
+            path = self.typed[directory] + file_path(link)[len(file_path(directory)) :]
+        else:
+            directory, typed = next(iter(self.typed.items()))
+            steps = posixpath.relpath(file_path(link), file_path(directory))
+            path = posixpath.normpath(typed + steps) + "/" * link.endswith("/")
+        return path or "./"
+
+    def shown(self, link: str) -> str:
+        """Return a link as a result shows it: one word, whose only `#` starts a fragment."""
+        if not link.startswith("/"):
+            return link[1:] if link.startswith((MALFORMED, UNROOTED)) else link
+        file, mark, fragment = link.partition("#")
+        return one_word(self.path_as_typed(file)) + mark + one_word(unquote(fragment))
+
+    def shown_page(self, link: str) -> str:
+        """Return a page as a place shows it: a path that an editor can open."""
+        return printable(self.path_as_typed(link)) if link.startswith("/") else link
+
+
+def typed_directory(path: str) -> str:
+    directory = (path if os.path.isdir(path) else os.path.dirname(path)).replace(os.sep, "/")
+    return directory and directory.rstrip("/") + "/"
+
+
+def one_word(text: str) -> str:
+    if not text.isprintable():
+        text = "".join(c if c.isprintable() else quote(os.fsencode(c)) for c in text)
+    return text.replace(" ", "%20").replace("#", "%23")
+
+
+class FileLinker(Linker):
+    """Makes the links of files absolute, for the files of one root."""
+
+    def __init__(self, tree: Tree, root: str | None, markdown: bool) -> None:
+        super().__init__()
+        self.tree, self.root, self.markdown = tree, root, markdown
+        self.site = tree.site_url or SITE
+        # Markdown beside a built site links to that site, not to the root of its repository.
+        self.published = tree.root or next(iter(tree.directories), None) if markdown else root
+
+    def base_of(self, url: str) -> str:
+        """On a host `..` stops at the root. In a repository it does not."""
+        if self.root and url.startswith(self.root) and not self.markdown:
+            return self.site + url[len(self.root) :]
+        return DISK + url
+
+    def resolve(self, address: str, base: str, encoding: str) -> str:
+        if base.startswith(DISK) and is_from_root(address):
+            path = path_of(resolve(address, DISK + "/"))
+            if not self.root:
+                return UNROOTED + path
+            address, base = DISK + self.root + path[1:], ""
+        url = resolve(address, base, encoding)
+        if url.startswith(DISK + "/"):
+            link = respelled(path_of(url))
+        elif self.published and (rest := under(url, self.site)) is not None:
+            return respelled(self.published + rest)
+        else:
+            return url
+        return link + LISTING if self.markdown and os.path.isdir(file_path(link)) else link
+
+    def rooted(self, links: dict[str, str]) -> list[str]:
+        return [link for value, link in links.items() if value[:1] == "/" and link[0] == "/"]
+
+
+def is_from_root(address: str) -> bool:
+    return bool(re.match(r"[/\\](?![/\\])", address))
+
+
+class FileServer:
+    """Answers Jobs from the disk, so that nothing further on needs to know about files."""
+
+    def __init__(self, tree: Tree, reader: PageReader) -> None:
+        self.tree, self.reader = tree, reader
+        self.linker = functools.cache(functools.partial(FileLinker, tree))
+
+    def answer(self, job: Job) -> Response:
+        try:
+            file = self.tree.locate(job.url)
+            if file != job.url:  # An index file or a pretty URL is served without a redirect.
+                return Response(200, file) if file else Response(404)
+            if not file.endswith(LISTING) and not os.path.isfile(file_path(file)):
+                return Response(404, detail="a dangling link or a special file")
+            return self.read(job)
+        except OSError as error:
+            return Response(403, detail=error.strerror or "")
+
+    def read(self, job: Job) -> Response:
+        kind, level = file_kind(job.url), READ_PAGE
+        if job.url.endswith(SITEMAP_ENDINGS):
+            kind, level = "sitemap", READ_SITEMAP
+        if not kind:
+            return Response(200)
+        if job.read < level:
+            return Response(200, covers=level - 1)
+        linker = self.linker(self.tree.root_of(job.url), kind == "markdown")
+        with open(file_path(job.url), "rb", buffering=0) as file:
+            chunks = iter(functools.partial(file.read, CHUNK), b"")
+            return Response(200, page=self.reader.read(kind, chunks, job.url, linker))
+
+
+# == Writing =======================================================================================
+
+
+def is_special(path: str) -> bool:
+    """A device or a pipe, such as /dev/stdout, is written to and never replaced."""
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
+def scratch_path(directory: str) -> str:
+    return os.path.join(directory, f".linkcheck-{os.urandom(8).hex()}.tmp")
+
+
+def check_writable(path: str) -> None:
+    with failing_as(f"cannot write {path}"):
+        if os.path.isdir(path):
+            raise OSError(errno.EISDIR, "it is a directory")
+        if os.path.exists(path) and not os.access(path, os.W_OK):
+            raise OSError(errno.EACCES, "it is read-only")
+        if not is_special(path):
+            probe = scratch_path(os.path.dirname(os.path.realpath(path)))
+            open(probe, "xb").close()
+            os.remove(probe)
+
+
+def replace_file(scratch: str, path: str) -> None:
+    """Put a finished file in place. It takes an older one's place only once it is on the disk."""
+    if os.path.exists(path):
+        with open(scratch, "r+b") as file:
+            os.fsync(file.fileno())
+        os.chmod(scratch, os.stat(path).st_mode & 0o777)
+    os.replace(scratch, path)
+
+
+@contextlib.contextmanager
+def scratch_file(directory: str) -> Iterator[str]:
+    path = scratch_path(directory)
+    try:
+        yield path
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(path)
+
+
+def write_whole(path: str, data: bytes) -> None:
+    real_path = os.path.realpath(path)
+    with failing_as(f"cannot write {path}"), scratch_file(os.path.dirname(real_path)) as scratch:
+        special = is_special(path)
+        with open(path if special else scratch, "wb") as file:
+            file.write(data)
+        if not special:
+            replace_file(scratch, real_path)
+
+
+# == Mirror ========================================================================================
+
+# A name depends on its URL alone, so one that could collide with any other gets a suffix: files
+# keep a name with an extension, directories one without, and neither one with a capital letter.
+EXTENSION = r"\.(?:[a-z][a-z0-9]{0,11}|[0-9][a-z][a-z0-9]?)$"
+NOT_PORTABLE = (
+    r'[\0-\x1f\x7f-\x9f<>:"/\\|?*\ufffd]|[. ]$|~(?=[0-9a-f]{12})'
+    r"|(?i:^(?=(?:con|prn|aux|nul|com[\d¹²³]|lpt[\d¹²³]|conin\$|conout\$) *(?:\.|$)))"
+)
+LONGEST_NAME = 120
+LONGEST_PATH = 600
+ACTIVE_ELEMENTS = "script", "embed", "object", "applet", "param", "iframe", "frame"
+
+
+def mirror_name(segment: str, is_file: bool, query: str = "") -> str:
+    name = unquote(segment)
+    extension = re.search(EXTENSION, name.lower())
+    portable = re.sub(NOT_PORTABLE, "_", name)
+    if (
+        not query
+        and 0 < len(name.encode()) <= LONGEST_NAME
+        and name == portable == unicodedata.normalize("NFC", name.casefold())
+        and quote(name, safe="!$&'()+,;=@[]") == segment
+        and bool(extension) == is_file
+    ):
+        return name
+    ending = extension[0] if extension and is_file else ""
+    stem = portable[: len(portable) - len(ending)].encode()[:80].decode(errors="ignore")
+    digest = hashlib.sha256(f"{is_file} {segment}{query}".encode()).hexdigest()[:12]
+    return f"{stem}~{digest}{ending}"
+
+
+def mirror_path(url: str) -> list[str]:
+    """Return the names of the directories and the file that a URL is saved as."""
+    host = site_of(url).replace(":", "_")
+    if len(host) > LONGEST_NAME or host.startswith(".") or re.search(NOT_PORTABLE, host):
+        host = mirror_name(host, False, "host")
+    path, mark, query = path_of(url).partition("?")
+    *directories, file = path[1:].split("/")
+    names = [mirror_name(directory, False) for directory in directories]
+    if len("/".join(names).encode()) > LONGEST_PATH:
+        names = [mirror_name("deep", False, "/".join(directories))]
+    # The plain name index.html belongs to the directory's own URL.
+    variant = mark + query + ("#" if file == "index.html" else "")
+    return [host, *names, mirror_name(file or "index.html", True, variant)]
+
+
+def is_active(attribute: str) -> bool:
+    ((name, value),) = plain_attributes(attribute).items()
+    scripted = re.search(r"(?i)(?:^|url=['\"]?)(?:java|vb)script:", re.sub(r"[\0- ]", "", value))
+    return (
+        name.startswith("on") or name == "srcdoc" or bool(scripted and name not in ("alt", "title"))
+    )
+
+
+def without_active_content(text: str) -> Iterator[str]:
+    """Yield a page's markup as it was written, less scripts, handlers and embedded objects."""
+    position = 0
+    while (start := text.find("<", position)) >= 0:
+        yield text[position:start]
+        name = TAG_NAME.match(text, start)
+        if not name:
+            position = non_tag_end(text, start)
+            # A lone `<` could join what follows a dropped element into a new tag.
+            yield "&lt;" if text.startswith("<<", start) else text[start:position]
+            continue
+        tag, end = name[1].lower(), attribute_runs(text, name.end())[-1] + 1
+        empty = text[start + 1] == "/" or text.startswith("/>", end - 2)
+        position = end if empty else raw_text_end(tag, text, end)
+        if tag not in ACTIVE_ELEMENTS:
+            attributes = text[name.end() : end].rstrip(SPACE + "/>")
+            yield name[0] + EACH_ATTRIBUTE.sub(
+                lambda m: "" if is_active(m[0]) else m[0], attributes
+            )
+            yield text[name.end() + len(attributes) : position]
+    yield text[position:]
+
+
+def cleaned(page: bytes, content_type: str) -> bytes:
+    codec, _ = charset_of(page[:CHUNK], content_type, "html")
+    codec = codec if codec.startswith("utf-16") else "latin-1"  # Which keeps every byte as it is.
+    return "".join(without_active_content(page.decode(codec, "replace"))).encode(codec)
+
+
+class Mirror:
+    def __init__(self, directory: str, clean: bool) -> None:
+        self.directory, self.clean = directory, clean
+        self.scratch = os.path.join(directory, ".linkcheck", "unfinished")
+        self.state = os.path.join(directory, ".linkcheck", "state.db")
+
+    def failing(self) -> contextlib.AbstractContextManager[None]:
+        return failing_as(f"cannot write to the mirror {self.directory}")
+
+    def create(self) -> None:
+        with self.failing():
+            os.makedirs(self.scratch, exist_ok=True)
+        check_writable(os.path.join(self.scratch, "probe"))
+
+    def sweep(self) -> None:
+        """Remove what a killed run left unfinished."""
+        with self.failing():
+            for name in os.listdir(self.scratch):
+                os.remove(os.path.join(self.scratch, name))
+
+    def path(self, url: str) -> str:
+        return os.path.join(self.directory, *mirror_path(url))
+
+    def holds(self, url: str, length: int | None) -> bool:
+        path = self.path(url)
+        return os.path.isfile(path) and os.path.getsize(path) == length
+
+    def save(self, url: str, chunks: Iterable[bytes]) -> int:
+        """Store a whole body, leave an unchanged file untouched, and return the size."""
+        path = self.path(url)
+        with self.failing(), scratch_file(self.scratch) as scratch:
+            with open(scratch, "xb") as file:
+                length = sum(map(file.write, chunks))
+            if not (self.holds(url, length) and same_bytes(scratch, path)):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                replace_file(scratch, path)
+        return length
+
+
+def same_bytes(path: str, other_path: str) -> bool:
+    with open(path, "rb") as file, open(other_path, "rb") as other:
+        return all(chunk == other.read(CHUNK) for chunk in iter(lambda: file.read(CHUNK), b""))
+
+
+# == Access ========================================================================================
+
+BROWSER_HEADERS = {
+    "Accept": "text/html,application/xhtml+xml,*/*;q=0.8",
+    "Accept-Encoding": "gzip, deflate",
+}
+
+
+class Cookie(NamedTuple):
+    name: str
+    value: str | None  # None deletes it.
+    domain: str  # With a leading dot, it covers subdomains.
+    path: str
+    secure: bool
+
+    def goes_to(self, url: str) -> bool:
+        host, path = endpoint_of(url)[0], path_of(url).partition("?")[0]
+        return (
+            (host == self.domain or (self.domain[0] == "." and f".{host}".endswith(self.domain)))
+            and (path + "/").startswith(self.path.removesuffix("/") + "/")
+            and (url.startswith("https") or not self.secure)
+        )
+
+
+def read_cookies(path: str) -> list[Cookie]:
+    cookies = []
+    for number, line in enumerate(read_text(path, "cookie file").split("\n"), 1):
+        line = line.strip().removeprefix("#HttpOnly_")
+        if not line or line.startswith("#"):
+            continue
+        fields = re.fullmatch(
+            r"(?i)\.?(\S+)\s+(true|false)\s+(\S+)\s+(true|false)(?:\s+(-?[\d.]{1,30})\s+|\t\t)"
+            r"([^\0- \x7f]+)\s*([^\0-\x1f\x7f]*)",
+            line,
+        )
+        if not fields:
+            raise UsageError(f"{path}:{number}: expected the seven fields of a cookies.txt")
+        domain, subdomains, prefix, secure, expires, name, value = fields.groups("0")
+        if not 0 < int(expires.partition(".")[0] or 0) < time.time():  # 0 lasts for the session.
+            domain = "." * switch(subdomains) + domain.lower()
+            value = value.encode().decode("latin-1")  # As it would have come in a header.
+            cookies.append(Cookie(name, value, domain, prefix, switch(secure)))
+    return cookies
+
+
+def parse_date(text: str) -> float | None:
+    with contextlib.suppress(ValueError, OverflowError, IndexError):
+        parts = parsedate_tz(text)
+        return mktime_tz((*parts[:9], parts[9] or 0)) if parts else None
+    return None
+
+
+def cookies_set(headers: Iterable[str], url: str) -> Iterator[Cookie]:
+    host, directory = endpoint_of(url)[0], path_of(url).partition("?")[0].rpartition("/")[0]
+    for header in headers:
+        (name, _, value), *rest = (part.strip(" \t").partition("=") for part in header.split(";"))
+        attributes = {key.strip().lower(): setting.strip() for key, _, setting in rest}
+        domain, path = attributes.get("domain", "").lower().lstrip("."), attributes.get("path", "")
+        expires = parse_date(attributes.get("expires", ""))
+        expired = expires is not None and expires < time.time()
+        if "max-age" in attributes:
+            expired = attributes["max-age"].startswith(("0", "-"))
+        may_set = domain in ("", host) or ("." in domain and host.endswith("." + domain))
+        if name and may_set and not re.search(r"[\0-\x1f]", name + value):
+            domain, path = "." + domain if domain else host, path if path[:1] == "/" else directory
+            yield Cookie(name, None if expired else value, domain, path, "secure" in attributes)
+
+
+def cookie_header(cookies: Iterable[Cookie], url: str) -> str:
+    """Of two cookies with one name and path, the later is sent."""
+    latest = {(c.path.rstrip("/"), c.name): c for c in cookies if c.goes_to(url)}
+    ordered = sorted(latest.values(), key=lambda cookie: -len(cookie.path))
+    return "; ".join(f"{c.name}={c.value}" for c in ordered if c.value is not None)
+
+
+def read_netrc() -> dict[str, dict[str, str]]:
+    """Return the `machine` entries. Python's netrc rejects files that curl reads, quoting them."""
+    names = os.environ.get("NETRC"), os.path.expanduser("~/.netrc"), os.path.expanduser("~/_netrc")
+    path = next(filter(os.path.isfile, filter(None, names)), None)
+    text = read_text(path, "netrc file") if path else ""
+    text = re.sub(r"(?m)^[ \t]*(?:#.*|macdef\b.*(?:\n.+)*)", "", text)
+    machines: dict[str, dict[str, str]] = {}
+    entry: dict[str, str] = {}
+    field = (
+        r'(?i)(?<!\S)(?:default\b|(machine|login|password|account)\s+(?:"((?:\\.|[^"])*)"|(\S+)))'
+    )
+    for key, quoted, bare in re.findall(field, text):
+        value = bare or re.sub(r"\\(.)", r"\1", quoted)
+        if key.lower() == "machine":
+            machines.setdefault(value.lower(), entry := {})
+        elif key:
+            entry[key.lower()] = value
+        else:
+            entry = {}  # The default entry would go to every host.
+    return machines
+
+
+def basic(username: str, password: str) -> str:
+    return "Basic " + base64.b64encode(os.fsencode(f"{username}:{password}")).decode()
+
+
+def is_loopback(host: str) -> bool:
+    return bool(re.fullmatch(r"(.+\.)?localhost|127(\.\d+){3}|\[::1\]", host))
+
+
+class Access:
+    """Knows what each origin is sent. Secrets go only to the origins that the user named."""
+
+    def __init__(self, options: Options, targets: Targets) -> None:
+        self.options, self.logins = options, targets.logins
+        self.start_origins = set(map(origin_of, targets.links))
+        self.accepted = {parse_host_name(h, "--accepted-hosts") for h in options.accepted_hosts}
+        self.sections = {parse_host_name(h, "[host]"): keys for h, keys in options.hosts.items()}
+        self.netrc = read_netrc() if targets.links or self.accepted or self.sections else {}
+        self.cookies = read_cookies(options.cookies) if options.cookies else []
+        self.per_origin: dict[str, Options] = {}
+
+    def is_named(self, origin: str) -> bool:
+        url, plain = origin + "/", origin.replace("https:", "http:", 1)
+        if origin in self.start_origins or plain in self.start_origins:
+            return True
+        host, host_and_port = host_names(url)
+        if self.accepted.isdisjoint((host, host_and_port)):
+            return False
+        return origin != plain or any(start.startswith("http:") for start in self.start_origins)
+
+    def options_for(self, origin: str) -> Options:
+        """Return the options as they apply to one origin, with the secrets that it may have."""
+        if origin not in self.per_origin:
+            self.per_origin[origin] = self.tailor(origin) if origin else self.options
+        return self.per_origin[origin]
+
+    def tailor(self, origin: str) -> Options:
+        values, named = dict(vars(self.options)), self.is_named(origin)
+        host, host_and_port = host_names(origin + "/")
+        section = {**self.sections.get(host, {}), **self.sections.get(host_and_port, {})}
+        # A section that names only a host does not ask for its secrets to be sent in the clear.
+        safe = origin.startswith("https:") or is_loopback(host) or host_and_port in self.sections
+        in_section = bool(section) and (named or (safe and not origin.endswith(":443")))
+        if not named:
+            values = without_secrets(values)
+        if not in_section:
+            section = without_secrets(section)
+        if login := self.logins.get(origin) or self.logins.get("http" + origin[5:]):
+            values.update(username=login[0], password=login[1] or self.options.password)
+        values.update(section, header=(*values["header"], *section.get("header", ())))
+        entry = self.netrc.get(host, {}) if named or in_section else {}
+        if entry and values.get("username") in (None, entry.get("login")):
+            values["username"] = entry.get("login", "")
+            values["password"] = values.get("password") or entry.get("password")
+        return Options(values, {})
+
+    def headers_for(self, origin: str) -> dict[str, str]:
+        options = self.options_for(origin)
+        headers = {"Host": site_of(origin), "User-Agent": options.user_agent, **BROWSER_HEADERS}
+        if options.username is not None:
+            headers["Authorization"] = basic(options.username, options.password or "")
+        headers.update(options.header)
+        return {name: os.fsencode(value).decode("latin-1") for name, value in headers.items()}
+
+
+def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
+    headers = values.get("header", ())
+    public = tuple(h for h in headers if h[0] == "User-Agent" or h[0].startswith("Accept"))
+    secret = "username", "password", "client_cert"
+    return {**{name: values[name] for name in values if name not in secret}, "header": public}
+
+
+class Proxy(NamedTuple):
+    url: str
+    headers: dict[str, str]
+
+
+def proxy_for(url: str) -> Proxy | None:
+    """Read the environment as curl does, which takes `http_proxy` in lower case only."""
+    names = ["https_proxy", "HTTPS_PROXY"] if url.startswith("https") else ["http_proxy"]
+    name = next(filter(os.environ.get, [*names, "all_proxy", "ALL_PROXY"]), None)
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if not name or any(exempts(entry, url) for entry in re.findall(r"[^,\s]+", exempt.lower())):
+        return None
+    match = re.fullmatch(
+        r"(?i)(?:http://)?(?:([^:]*)(?::(?!//)(.*))?@)?([^/]+)/?", os.environ[name]
+    )
+    address = resolve(f"http://{match[3]}") if match else ""
+    if not match or not address.startswith(WEB):
+        raise UsageError(f"{name}: only proxies of the form http://host:port are supported")
+    if not re.search(r":\d+$", match[3]):
+        address = f"{origin_of(address)}:1080/"
+    login = match[1] and basic(unquote(match[1]), unquote(match[2] or ""))
+    return Proxy(address, {"Proxy-Authorization": login} if login else {})
+
+
+def exempts(entry: str, url: str) -> bool:
+    host, host_and_port = host_names(url)
+    with contextlib.suppress(ValueError):
+        network = ipaddress.ip_network(entry.strip("[]"), strict=False)
+        return ipaddress.ip_address(host.strip("[]")) in network
+    suffix = "." + entry.strip("*.")
+    return entry == "*" or any(f".{n}".endswith(suffix) for n in (host.rstrip("."), host_and_port))
+
+
+def tls_context(ca_file: str | None, client_cert: str | None, insecure: bool) -> ssl.SSLContext:
+    try:
+        import ssl
+    except ImportError:
+        raise UsageError("https and --tls need a Python that has the ssl module") from None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if insecure:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    else:
+        context.load_default_certs()
+        context.verify_flags |= getattr(ssl, "VERIFY_X509_PARTIAL_CHAIN", 0x80000)  # As in curl.
+    if ca_file:
+        with failing_as(f"--ca-file: cannot load {ca_file}"):
+            context.load_verify_locations(ca_file)
+    if client_cert:
+        with failing_as(f"--client-cert: {client_cert} needs a certificate and an unencrypted key"):
+            context.load_cert_chain(client_cert, password="")
+    return context
+
+
+# == Connections ===================================================================================
+
+LONGEST_HEAD = 1 << 20
+MOST_IDLE = 64
+NETWORK_ERRORS = OSError, http.client.HTTPException, zlib.error
+
+
+def failure(error: Exception) -> Unreadable:
+    """Give the reason for a network error, without quoting anything that was sent or received."""
+    detail = printable(getattr(error, "strerror", None) or "")
+    if isinstance(error, (socket.timeout, TimeoutError)):
+        return Unreadable("timeout", transient=True)
+    if isinstance(error, socket.gaierror):
+        return Unreadable("dns", detail, transient=error.errno == socket.EAI_AGAIN)
+    if type(error).__module__ == "ssl":
+        reason = getattr(error, "verify_message", None) or getattr(error, "reason", None) or detail
+        return Unreadable("tls", reason.replace("_", " ").lower(), "EOF" in type(error).__name__)
+    if isinstance(error, OSError):
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise UsageError("too many open files: lower --threads, or raise `ulimit -n`")
+        reset = isinstance(error, ConnectionError) and not isinstance(error, ConnectionRefusedError)
+        return Unreadable("connect", detail or "closed without an answer", reset)
+    if isinstance(error, http.client.IncompleteRead):
+        return Unreadable("protocol", "the answer was cut off", transient=True)
+    what = "compressed body" if isinstance(error, zlib.error) else "HTTP answer"
+    return Unreadable("protocol", f"malformed {what}")
+
+
+class Deadline:
+    """The time that a request has left. A socket's own time-out would let a drip go on for ever."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = min(seconds, 1e6)
+        self.end = time.monotonic() + self.seconds
+
+    def left(self) -> float | None:
+        if not self.seconds:
+            return None
+        left = self.end - time.monotonic()
+        if left <= 0:
+            raise TimeoutError
+        return left
+
+
+class Wire(io.RawIOBase):
+    """A socket as http.client sees it: every wait has the deadline, and closing is left to us."""
+
+    def __init__(self, sock: socket.socket, deadline: Deadline) -> None:
+        self.sock, self.deadline = sock, deadline
+
+    def timed(self) -> socket.socket:
+        self.sock.settimeout(self.deadline.left())
+        return self.sock
+
+    def sendall(self, data: bytes) -> None:
+        self.timed().sendall(data)
+
+    def readinto(self, buffer: Any) -> int:
+        return self.timed().recv_into(buffer)
+
+    def readable(self) -> bool:
+        return True
+
+    def makefile(self, mode: str) -> io.BufferedReader:
+        return io.BufferedReader(self)
+
+    def close(self) -> None:
+        pass
+
+
+class Reply(http.client.HTTPResponse):
+    """http.client's response, with a head that is read as browsers read it.
+
+    The stock one takes 103 for the answer, fails on 100 headers, and loses all that follow a
+    malformed one. It also spends more time in the e-mail parser than the rest of a request takes.
+    """
+
+    wire: Wire
+    fields: dict[str, str]
+    cookies: list[str]
+
+    def __init__(self, sock: Any, method: str | None = None) -> None:
+        super().__init__(sock, method=method)
+        self.wire, self.bodiless, self.room = sock, method in ("HEAD", "CONNECT"), LONGEST_HEAD
+
+    def begin(self) -> None:
+        version = self.read_head()
+        while self.status < 200:
+            version = self.read_head()
+        connection, length = self.field("connection").lower(), self.field("content-length")
+        self.chunked, self.chunk_left = "chunked" in self.field("transfer-encoding").lower(), None
+        self.length = int(length[:20]) if length.isdecimal() and not self.chunked else None
+        if self.bodiless or self.status in (204, 304):
+            self.chunked, self.length = False, 0
+        persistent = "keep-alive" in connection or (version == b"1.1" and "close" not in connection)
+        self.will_close = not persistent or (self.length is None and not self.chunked)
+
+    def read_head(self) -> bytes:
+        line = self.fp.readline(CHUNK)
+        start = re.match(rb"HTTP/(\d(?:\.\d)?) +([1-9]\d\d)\b", line)
+        if not start:
+            raise http.client.BadStatusLine("") if line else ConnectionResetError
+        self.status, self.fields, self.cookies = int(start[2]), {}, []
+        while line not in (b"\r\n", b"\n"):
+            self.room -= len(line)
+            if self.room <= 0:
+                raise Unreadable("protocol", "over 1 MiB of headers")
+            line = self.fp.readline(self.room)
+            if not line:
+                raise http.client.IncompleteRead(b"")
+            name, _, value = line.decode("latin-1").partition(":")
+            name, value = name.lower(), value.strip(" \t\r\n")
+            if name == "set-cookie":
+                self.cookies.append(value)
+            elif name == "content-type" or name not in self.fields:  # Only there the last counts.
+                self.fields[name] = value
+        return start[1]
+
+    def field(self, name: str) -> str:
+        return self.fields.get(name, "")
+
+    def chunks(self) -> Iterator[bytes]:
+        while self.length != 0 and (chunk := self.read1(CHUNK)):
+            yield chunk
+        if self.length:
+            raise http.client.IncompleteRead(b"")
+        self.length = 0
+
+    def drain(self) -> bool:
+        """Say whether the connection can serve again. A short rest costs less than a new one."""
+        if self.will_close or (self.length or 0) > CHUNK:
+            return False
+        if self.length != 0:
+            self.wire.deadline = Deadline(0.1)
+            with contextlib.suppress(Unreadable, *NETWORK_ERRORS):
+                deque(limited(self.chunks(), CHUNK), maxlen=0)
+        return self.length == 0
+
+
+def exchange(wire: Wire, method: str, target: str, headers: Mapping[str, str]) -> Reply:
+    connection = http.client.HTTPConnection("", 0)
+    connection.sock, connection.response_class = wire, Reply
+    connection.request(method, target, headers=headers)
+    reply = connection.getresponse()
+    assert isinstance(reply, Reply)
+    return reply
+
+
+class Resolver:
+    """Looks each name up once, in a thread of its own, because a look-up has no time-out."""
+
+    def __init__(self) -> None:
+        self.lookups: dict[str, Future[list[tuple[int, Any]]]] = {}
+
+    def addresses(self, host: str, deadline: Deadline) -> list[tuple[int, Any]]:
+        new: Future[list[tuple[int, Any]]] = Future()
+        lookup = self.lookups.setdefault(host, new)
+        if lookup is new and re.fullmatch(r"[\d.]+|\[.*\]", host):
+            self.look_up(host, lookup)
+        elif lookup is new:
+            threading.Thread(target=self.look_up, args=(host, lookup), daemon=True).start()
+        if not wait([lookup], deadline.left()).done:
+            raise TimeoutError
+        return lookup.result()
+
+    def look_up(self, host: str, lookup: Future[list[tuple[int, Any]]]) -> None:
+        name = "localhost" if host.endswith(".localhost") else host.strip("[]")
+        with contextlib.suppress(InvalidStateError):  # The run has ended meanwhile.
+            try:
+                found = socket.getaddrinfo(name.encode(), None, type=socket.SOCK_STREAM)
+                lookup.set_result([(family, address) for family, *_, address in found])
+            except OSError as error:
+                if error.errno == socket.EAI_AGAIN:
+                    del self.lookups[host]
+                lookup.set_exception(error)
+
+    def abort(self) -> None:
+        for lookup in list(self.lookups.values()):
+            with contextlib.suppress(InvalidStateError):
+                lookup.set_exception(ConnectionAbortedError())
+
+
+class Hop(urllib.request.Request):
+    def __init__(self, url: str, method: str, headers: dict[str, str], deadline: Deadline) -> None:
+        super().__init__(url, origin_req_host="", method=method)
+        self.headers, self.deadline, self.origin = headers, deadline, origin_of(url)
+
+
+class PoolingHandler(urllib.request.BaseHandler):
+    """The opener's only handler, so that it follows no redirect and opens no `file:` URL."""
+
+    def __init__(self, access: Access) -> None:
+        self.access, self.resolver = access, Resolver()
+        self.proxy_for = functools.cache(lambda origin: proxy_for(origin + "/"))
+        self.tls_context = functools.cache(tls_context)
+        self.lock, self.tls_lock = threading.Lock(), threading.Lock()
+        self.idle: list[tuple[str, Wire]] = []
+        self.wires: set[Wire] = set()
+        self.aborted = False
+
+    def http_open(self, hop: Hop) -> Reply:
+        if wire := self.take_idle(hop.origin):
+            wire.deadline = hop.deadline
+            try:
+                reply = self.send(wire, hop)
+                if reply.status != 408:
+                    return reply
+                self.hang_up(wire)
+            except NETWORK_ERRORS:
+                pass  # The server had given up on this connection. A time-out comes again at once.
+        return self.send(self.connect(hop), hop)
+
+    https_open = http_open
+
+    def send(self, wire: Wire, hop: Hop) -> Reply:
+        target, headers = hop.selector, hop.headers
+        if hop.type == "http" and (proxy := self.proxy_for(hop.origin)):
+            target, headers = hop.full_url, {**headers, **proxy.headers}
+        try:
+            return exchange(wire, hop.get_method(), target, headers)
+        except BaseException:
+            self.hang_up(wire)
+            raise
+
+    def connect(self, hop: Hop) -> Wire:
+        proxy = self.proxy_for(hop.origin)
+        try:
+            wire = self.dial(*endpoint_of(proxy.url if proxy else hop.full_url), hop.deadline)
+        except (socket.gaierror, ConnectionRefusedError) as error:
+            if proxy:
+                raise Unreadable("connect", f"no way to the proxy: {error.strerror}") from None
+            raise
+        try:
+            if hop.type == "https":
+                self.secure(wire, hop, proxy)
+        except BaseException:
+            self.hang_up(wire)
+            raise
+        return wire
+
+    def dial(self, host: str, port: str, deadline: Deadline) -> Wire:
+        addresses = self.resolver.addresses(host, deadline)
+        *others, last = candidates = list(addresses)
+        for candidate in others:
+            # An address that leads nowhere, as IPv6 often does, must leave time for the others.
+            share = Deadline((deadline.left() or 10) / min(len(candidates), 3))
+            with contextlib.suppress(OSError):
+                return self.open_wire(candidate, port, share, deadline)
+            addresses[:] = [*(other for other in addresses if other != candidate), candidate]
+        return self.open_wire(last, port, deadline, deadline)
+
+    def open_wire(
+        self, address: tuple[int, Any], port: str, first: Deadline, then: Deadline
+    ) -> Wire:
+        wire = Wire(socket.socket(address[0]), first)
+        self.wires.add(wire)
+        try:
+            if self.aborted:
+                raise ConnectionAbortedError
+            wire.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            wire.timed().connect((address[1][0], int(port), *address[1][2:]))
+        except BaseException:
+            self.hang_up(wire)
+            raise
+        wire.deadline = then
+        return wire
+
+    def secure(self, wire: Wire, hop: Hop, proxy: Proxy | None) -> None:
+        host, host_and_port = host_names(hop.full_url)
+        if proxy:
+            headers = {"Host": host_and_port, **proxy.headers}
+            if (status := exchange(wire, "CONNECT", host_and_port, headers).status) != 200:
+                raise Unreadable("connect", f"the proxy answered {status}", status in (502, 504))
+        options = self.access.options_for(hop.origin)
+        with self.tls_lock:  # A context takes some 30 ms to make.
+            context = self.tls_context(options.ca_file, options.client_cert, options.insecure)
+        name = host.strip("[].").encode()
+        wire.sock = context.wrap_socket(wire.sock, False, False, server_hostname=name)
+        wire.timed().do_handshake()  # type: ignore[attr-defined]
+
+    def take_idle(self, origin: str) -> Wire | None:
+        with self.lock:
+            for index in reversed(range(len(self.idle))):
+                if self.idle[index][0] == origin:
+                    return self.idle.pop(index)[1]
+        return None
+
+    def release(self, hop: Hop, reply: Reply, reusable: bool) -> None:
+        if not (reusable and reply.drain()):
+            self.hang_up(reply.wire)
+            return
+        with self.lock:
+            self.idle.append((hop.origin, reply.wire))
+            if len(self.idle) > max(MOST_IDLE, self.access.options.threads):
+                self.hang_up(self.idle.pop(0)[1])
+
+    def hang_up(self, wire: Wire) -> None:
+        self.wires.discard(wire)
+        wire.sock.close()
+
+    def abort(self) -> None:
+        """Wake every worker that waits on the network."""
+        self.aborted = True
+        self.resolver.abort()
+        for wire in list(self.wires):
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(wire.sock, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        for wire in list(self.wires):
+            self.hang_up(wire)
+
+
+# == Fetching ======================================================================================
+
+REDIRECTS = 301, 302, 303, 307, 308
+MEDIA_KINDS = {
+    "text/html": "html",
+    "application/xhtml+xml": "xhtml",
+    "text/css": "css",
+    **dict.fromkeys(("", "*/*", "unknown/unknown", "application/unknown"), "untyped"),
+    **dict.fromkeys(("text/xml", "application/xml"), "sitemap"),
+    **dict.fromkeys(("application/gzip", "application/x-gzip"), "sitemap"),
+}
+
+
+class Setup(NamedTuple):
+    """All that a worker needs to know, in a form that can be sent to another process."""
+
+    options: Options
+    access: Access
+    tree: Tree
+    mirror: Mirror | None
+
+
+def body_kind(job: Job, content_type: str) -> tuple[str | None, int]:
+    """Return how a body would be read, and the level from which that is wanted."""
+    if job.read == READ_ROBOTS:
+        return "robots", READ_ROBOTS
+    kind = MEDIA_KINDS.get(re.split("[;,]", content_type)[0].strip().lower())
+    if kind in (None, "untyped") and job.url.endswith(SITEMAP_ENDINGS):
+        kind = "sitemap"
+    return kind, READ_SITEMAP if kind == "sitemap" else READ_PAGE
+
+
+def location_of(reply: Reply, url: str) -> str:
+    value = reply.field("location").encode("latin-1").decode("ascii", "surrogateescape")
+    address, mark, _ = trim(value).partition("#")
+    try:  # Bytes are sent back as they came, but a host's name has to be text.
+        address = address.encode("ascii", "surrogateescape").decode()
+    except UnicodeDecodeError:
+        address = escape(address, UNSAFE)
+    return resolve(address, url) + mark
+
+
+def retry_after(reply: Reply) -> float:
+    value = reply.field("retry-after")
+    if re.fullmatch(r"[0-9]+(\.[0-9]*)?", value):
+        return float(value)
+    then, now = parse_date(value), parse_date(reply.field("date"))  # The server's clock may be off.
+    return max(0, then - (now or time.time())) if then else 0.0
+
+
+def condition_of(reply: Reply) -> tuple[str, str] | None:
+    """Return the header that will ask whether this answer has changed."""
+    tag, modified = reply.field("etag"), reply.field("last-modified")
+    if modified and modified == reply.field("date"):
+        # It may change again within this second, unseen by the time and by a tag made from it.
+        tag, modified = "" if f"{int(parse_date(modified) or 0):x}" in tag else tag, ""
+    name, value = ("If-None-Match", tag) if tag else ("If-Modified-Since", modified)
+    return (name, value) if value and value.isprintable() else None
+
+
+def body_of(reply: Reply, patient: bool) -> Iterator[bytes]:
+    """Yield a body, unpacked. For a patient reader the time-out only bounds silence."""
+    deadline, chunks = reply.wire.deadline, reply.chunks()
+    for coding in reversed(reply.field("content-encoding").lower().split(",")[:4]):
+        if coding.strip() in ("gzip", "x-gzip", "deflate"):
+            chunks = inflated(chunks)
+        elif coding.strip() in ("br", "zstd", "compress"):
+            raise Unreadable("protocol", f"the body came as {coding.strip()}, which was not asked")
+    try:
+        for chunk in chunks:
+            paused = time.monotonic()
+            yield chunk
+            # The time that we take over a chunk is not the server's.
+            deadline.end += time.monotonic() - paused
+            if patient:
+                deadline.end = time.monotonic() + deadline.seconds
+    except NETWORK_ERRORS as error:
+        raise failure(error) from None
+
+
+class Fetcher:
+    """Answers Jobs, from any number of threads."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.options, self.mirror = setup.options, setup.mirror
+        self.reader, self.linker = PageReader(setup.options), Linker()
+        self.files = FileServer(setup.tree, self.reader)
+        self.headers_for = functools.cache(setup.access.headers_for)
+        self.pool = PoolingHandler(setup.access)
+        self.opener = urllib.request.OpenerDirector()
+        self.opener.add_handler(self.pool)
+
+    def fetch(self, job: Job) -> Response:
+        try:
+            return self.files.answer(job) if job.url.startswith("/") else self.request(job)
+        except Unreadable as problem:
+            return problem.response
+        except NETWORK_ERRORS as error:
+            return failure(error).response
+
+    def request(self, job: Job) -> Response:
+        headers = dict(self.headers_for(origin_of(job.url)))
+        if job.cookie:
+            headers["Cookie"] = "; ".join(filter(None, [headers.get("Cookie"), job.cookie]))
+        if job.condition:
+            headers.update([job.condition])
+        hop, response = Hop(job.url, job.method, headers, Deadline(self.options.timeout)), None
+        reply: Reply = self.opener.open(hop)
+        try:
+            response = self.describe(reply, job)
+            return response
+        finally:
+            self.pool.release(hop, reply, reusable=response is not None)
+
+    def describe(self, reply: Reply, job: Job) -> Response:
+        status = reply.status
+        if status in REDIRECTS and reply.field("location"):
+            return Response(status, location_of(reply, job.url), cookies=reply.cookies)
+        if status >= 300:
+            return Response(status, retry_after=retry_after(reply) if status in (429, 503) else 0)
+        kind, level = body_kind(job, reply.field("content-type"))
+        wanted = kind if job.read >= level else None
+        page, saved = (
+            self.take_body(reply, job, kind, wanted) if wanted or job.save else (None, None)
+        )
+        covers = level - 1 if kind and not wanted else READ_ROBOTS
+        return Response(status, None, page, covers, condition=condition_of(reply), saved=saved)
+
+    def take_body(
+        self, reply: Reply, job: Job, kind: str | None, wanted: str | None
+    ) -> tuple[Page | None, int | None]:
+        """Return the page, if one is wanted, and the size of the file, if one is saved."""
+        content_type, page, saved = reply.field("content-type"), None, None
+        patient = job.save and kind not in EXTRACTORS
+        body: Iterable[bytes] = body_of(reply, patient)
+        if kind == "untyped":
+            head, rest = split_head(body, 512)
+            body, kind = itertools.chain([head], rest), "html" if looks_like_html(head) else None
+            wanted = wanted and kind
+        if job.save and (wanted or kind in EXTRACTORS):  # It is gone through twice.
+            body = list(limited(body, self.options.max_page_size))
+        if wanted:
+            page = self.reader.read(wanted, body, job.url, self.linker, content_type)
+        if job.save and self.mirror:
+            if self.mirror.clean and kind in ("html", "xhtml"):
+                body = [cleaned(b"".join(body), content_type)]
+            saved = self.mirror.save(job.url, self.unless_aborted(body))
+        return page, saved
+
+    def unless_aborted(self, body: Iterable[bytes]) -> Iterator[bytes]:
+        """A body that ends with its connection looks whole when we are the ones who hung up."""
+        yield from body
+        if self.pool.aborted:
+            raise Unreadable("connect", "aborted")
+
+
+# == Workers =======================================================================================
+
+HELPER_FLAG = "--serve-as-helper"
+MOST_HELPERS = 8
+OVERDUE = 0.25  # After this long, a batch gives up the answers and jobs behind a stalled request.
+
+
+class Progress(NamedTuple):
+    batch: int
+    answers: list[tuple[str, Response | None]]  # By job key. None hands a job back untried.
+    finished: bool
+
+
+def drained(items: deque[Any]) -> Iterator[Any]:
+    """Empty a deque that another thread may be taking from too."""
+    with contextlib.suppress(IndexError):
+        while True:
+            yield items.popleft()
+
+
+class Threads:
+    """One process's thread pool. A thread makes a batch's requests one after the other."""
+
+    def __init__(self, setup: Setup, send: Callable[[Progress | BaseException], None]) -> None:
+        self.fetcher, self.send = Fetcher(setup), send
+        self.executor = ThreadPoolExecutor(setup.options.threads, "linkcheck")
+        self.batches: dict[int, tuple[deque[Job], deque[tuple[str, Response]]]] = {}
+        self.lock = threading.Lock()
+
+    def submit(self, batch: int, jobs: list[Job]) -> None:
+        self.batches[batch] = deque(jobs), deque()
+        self.executor.submit(self.work, batch)
+
+    def work(self, batch: int) -> None:
+        jobs, answers = self.batches[batch]
+        try:
+            for job in drained(jobs):
+                response = self.fetcher.fetch(job)
+                answers.append((job.key, response))
+                if response.retryable or self.fetcher.pool.aborted:  # The host needs a rest.
+                    break
+            self.recall(batch, finished=True)
+        except BaseException as error:  # The user's trouble or our bug, but no verdict on a link.
+            self.send(error)
+
+    def recall(self, batch: int, finished: bool = False) -> None:
+        with self.lock:
+            if batch in self.batches:
+                jobs, answers = self.batches.pop(batch) if finished else self.batches[batch]
+                untried = [(job.key, None) for job in drained(jobs)]
+                self.send(Progress(batch, [*drained(answers), *untried], finished))
+
+    def close(self, patient: bool = True) -> None:
+        self.fetcher.pool.abort()
+        self.executor.shutdown(wait=patient, cancel_futures=True)
+        self.fetcher.pool.close()
+
+
+def messages_from(pipe: IO[bytes]) -> Iterator[Any]:
+    import pickle
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            """This file is `__main__` in a helper, whatever its name is on the other side."""
+            ours = getattr(globals().get(name), "__module__", None) == __name__
+            return globals()[name] if ours else super().find_class(module, name)
+
+    with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+        while True:
+            yield Unpickler(pipe).load()
+
+
+def send_message(pipe: IO[bytes], message: object) -> None:
+    import pickle
+
+    with contextlib.suppress(OSError):  # The other side is gone, as reading from it will show.
+        pipe.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+        pipe.flush()
+
+
+def serve_as_helper(orders: IO[bytes], answers: IO[bytes], setup: Setup | None = None) -> NoReturn:
+    """Work until the pipe closes, as it does however the main process ends."""
+    try:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        messages = messages_from(orders)
+        threads = Threads(setup or next(messages), functools.partial(send_message, answers))
+        for batch, jobs in messages:
+            if jobs:
+                threads.submit(batch, jobs)
+            else:
+                threads.recall(batch)
+    finally:
+        os._exit(0)
+
+
+class Helper:
+    """A process with Threads of its own. multiprocessing would run the caller's program again."""
+
+    def __init__(self, setup: Setup, siblings: Sequence[Helper], fork: bool) -> None:
+        self.reader: threading.Thread | None = None
+        if fork:
+            self.fork(setup, siblings)
+        else:
+            self.spawn(setup)
+        with contextlib.suppress(ImportError, AttributeError, OSError):
+            import fcntl
+
+            fcntl.fcntl(self.answers, fcntl.F_SETPIPE_SZ, 1 << 20)  # A batch's pages fit at once.
+
+    def fork(self, setup: Setup, siblings: Sequence[Helper]) -> None:
+        (their_orders, orders), (answers, their_answers) = os.pipe(), os.pipe()
+        self.orders: IO[bytes] = os.fdopen(orders, "wb")
+        self.answers: IO[bytes] = os.fdopen(answers, "rb")
+        pid = os.fork()
+        if pid == 0:
+            for helper in (*siblings, self):
+                helper.orders.close()
+                helper.answers.close()
+            serve_as_helper(os.fdopen(their_orders, "rb"), os.fdopen(their_answers, "wb"), setup)
+        os.close(their_orders)
+        os.close(their_answers)
+        self.kill: Callable[[], object] = functools.partial(os.kill, pid, signal.SIGKILL)
+        self.reap: Callable[[], object] = functools.partial(os.waitpid, pid, 0)
+
+    def spawn(self, setup: Setup) -> None:
+        from subprocess import DEVNULL, PIPE, Popen
+
+        command = [sys.executable, "-S", globals().get("__file__", ""), HELPER_FLAG]
+        process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
+        assert process.stdin and process.stdout
+        self.orders, self.answers = process.stdin, process.stdout
+        self.kill, self.reap = process.kill, process.wait
+        send_message(self.orders, setup)
+
+    def listen(self, send: Callable[[Any], None]) -> None:
+        """Pass on each message, and at last the Helper itself as the sign that it is gone."""
+
+        def relay() -> None:
+            for message in itertools.chain(messages_from(self.answers), [self]):
+                send(message)
+
+        self.reader = threading.Thread(target=relay, daemon=True)
+        self.reader.start()
+
+    def submit(self, batch: int, jobs: list[Job]) -> None:
+        send_message(self.orders, (batch, jobs))
+
+    def recall(self, batch: int) -> None:
+        self.submit(batch, [])
+
+    def close(self, patient: bool = True) -> None:
+        self.kill()
+        if patient and self.reader:
+            self.reader.join()
+            with contextlib.suppress(OSError), self.answers, self.orders:
+                self.reap()
+
+
+Worker = Union[Threads, Helper]
+
+
+class Batch:
+    """Jobs for one host that are out with a worker."""
+
+    def __init__(self, site: str, jobs: list[Job]) -> None:
+        self.site, self.size, self.started = site, len(jobs), time.monotonic()
+        self.jobs = {job.key: job for job in jobs}
+        self.worker: Worker | None = None
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Crew:
+    """Gives batches to threads, or to helper processes once the work is bound by the CPU.
+
+    A program that calls the API is never forked, and gets helpers only if it asks for them.
+    """
+
+    def __init__(self, setup: Setup, owns_process: bool) -> None:
+        self.setup, self.owns_process = setup, owns_process
+        self.inbox: queue.SimpleQueue[Progress | BaseException | Helper] = queue.SimpleQueue()
+        self.threads = Threads(setup, self.inbox.put)
+        self.helpers: list[Helper] = []
+        self.loads: dict[Worker, int] = {self.threads: 0}
+        self.batches: dict[int, Batch] = {}
+        self.numbers = itertools.count()
+        self.may_fork = owns_process and sys.platform == "linux"
+        self.may_hire = owns_process and setup.options.processes is None and usable_cores() > 1
+        self.start_sample()
+        if setup.options.processes:
+            self.hire(setup.options.processes)
+
+    def start_sample(self) -> None:
+        self.answered, self.cpu, self.clock = 0, time.process_time(), time.monotonic()
+
+    def consider_hiring(self, backlog: int) -> None:
+        if not self.may_hire or self.answered < 12:
+            return
+        cpu, seconds = time.process_time() - self.cpu, time.monotonic() - self.clock
+        worth_it = 0.02 if self.may_fork else 0.5  # In seconds of work ahead.
+        if cpu > seconds / 2 and backlog * cpu / self.answered > worth_it:
+            self.may_hire = False
+            self.hire(min(usable_cores(), MOST_HELPERS))
+        self.start_sample()
+
+    def hire(self, count: int) -> None:
+        fork = self.may_fork and self.retire_threads()
+        with contextlib.suppress(OSError):  # With none to be had, the threads carry on.
+            for _ in range(count):
+                self.helpers.append(Helper(self.setup, self.helpers, fork))
+        for helper in self.helpers:
+            helper.listen(self.inbox.put)
+        workers: Sequence[Worker] = self.helpers
+        self.loads = dict.fromkeys(workers or [self.threads], 0)
+
+    def retire_threads(self) -> bool:
+        """A fork is safe only with no other thread, so give the requests a moment to end."""
+        for batch in self.batches:
+            self.threads.recall(batch)
+        patience = time.monotonic() + 0.1
+        while self.threads.batches:
+            if time.monotonic() > patience:
+                return False
+            time.sleep(0.0005)
+        self.threads.close()
+        self.threads = Threads(self.setup, self.inbox.put)
+        return threading.active_count() == 1
+
+    def submit(self, batch: Batch) -> None:
+        number = next(self.numbers)
+        self.batches[number] = batch
+        batch.worker = min(self.loads, key=self.loads.__getitem__)
+        self.loads[batch.worker] += 1
+        batch.worker.submit(number, list(batch.jobs.values()))
+
+    def collect(self, timeout: float) -> Iterator[tuple[Batch, Progress]]:
+        """Yield what has come in, waiting up to `timeout` for the first."""
+        with contextlib.suppress(queue.Empty):
+            message = self.inbox.get(timeout=timeout)
+            while True:
+                if isinstance(message, BaseException):
+                    raise message
+                for progress in self.lose(message) if isinstance(message, Helper) else [message]:
+                    yield self.account_for(progress), progress
+                message = self.inbox.get_nowait()
+
+    def account_for(self, progress: Progress) -> Batch:
+        batch = self.batches[progress.batch]
+        self.answered += len(progress.answers)
+        if progress.finished:
+            del self.batches[progress.batch]
+            if batch.worker and batch.worker in self.loads:
+                self.loads[batch.worker] -= 1
+        return batch
+
+    def lose(self, helper: Helper) -> list[Progress]:
+        """Take back the jobs of a helper that has died."""
+        del self.loads[helper]
+        self.loads = self.loads or {self.threads: 0}
+        lost = {number: batch for number, batch in self.batches.items() if batch.worker is helper}
+        return [Progress(n, [(key, None) for key in b.jobs], True) for n, b in lost.items()]
+
+    def recall_overdue(self) -> None:
+        cutoff = time.monotonic() - OVERDUE
+        for number, batch in self.batches.items():
+            if batch.worker and len(batch.jobs) > 1 and batch.started < cutoff:
+                batch.worker.recall(number)
+
+    def close(self) -> None:
+        workers: list[Worker] = [self.threads, *self.helpers]
+        for worker in workers:
+            worker.close(patient=not self.owns_process)
+
+
+# == Politeness ====================================================================================
+
+LONGEST_PAUSE = 60.0
+BATCH_SECONDS = 0.02  # A fast host's jobs go out in batches that take about this long.
+LARGEST_BATCH = 64
+# How many URLs may time out in a row before a host is down, by whether it has ever answered.
+SILENCES = {False: 16, True: 64}
+REFUSAL_PATIENCE = 10.0
+EXTRA_TRIES = 4  # For a host that has shown that it answers when it is asked more slowly.
+
+
+class Attempt(NamedTuple):
+    """A job's failures so far."""
+
+    tries: int
+    first: float
+    response: Response
+
+
+class Host:
+    """The queue and the pace of one site."""
+
+    def __init__(self, site: str, options: Options) -> None:
+        self.site, self.options = site, options
+        self.jobs: deque[Job] = deque()
+        self.limit = options.per_host if site else min(options.threads, 2 * usable_cores())
+        self.delay = options.delay if site else (0.0, 0.0)
+        self.lanes = 0  # Batches that are out.
+        self.batch_size = 1
+        self.due = self.alarm = 0.0  # No request starts before `due`.
+        self.last_answer = 0.0
+        self.silent: set[str] = set()  # What has timed out since then.
+        self.refusals: list[float] = []  # When it has said "too many" since then.
+        self.gap = 0.0  # The pause that its refusals have taught us.
+        self.blamed: set[str] = set()  # Each URL may slow the host down only once.
+        self.slowing_helps: bool | None = None
+
+    @property
+    def has_room(self) -> bool:
+        silences_left = SILENCES[bool(self.last_answer)] - len(self.silent)
+        return self.lanes < (min(self.limit, silences_left) if self.silent else self.limit)
+
+    @property
+    def given_up(self) -> str | None:
+        if len(self.silent) >= SILENCES[bool(self.last_answer)]:
+            return "host-down"
+        refusals = self.refusals
+        if len(refusals) > self.options.retries and refusals[-1] - refusals[0] > REFUSAL_PATIENCE:
+            return "rate-limit"
+        return None
+
+    def take_batch(self, now: float) -> Batch:
+        pause = max(self.gap, self.delay[1] and random.SystemRandom().uniform(*self.delay))
+        self.due, self.lanes = now + pause, self.lanes + 1
+        count = 1 if pause else min(self.batch_size, 1 + len(self.jobs) // (self.limit + 1))
+        return Batch(self.site, [self.jobs.popleft() for _ in range(count)])
+
+    def observe(self, job: Job, response: Response, started: float, before: Attempt | None) -> None:
+        refused = response.status in (429, 503) and not self.options.accepts(response.status or 0)
+        if response.error == "timeout":
+            self.silent.add(job.key)
+            self.try_elsewhere()
+        elif refused:
+            self.silent.clear()
+            self.back_off(job, response, started)
+        elif response.status:
+            self.last_answer, self.gap = time.monotonic(), self.gap * 0.8 * (self.gap > 0.005)
+            self.silent.clear()
+            self.refusals.clear()
+            if before and before.response.status in (429, 503):
+                self.slowing_helps = True
+
+    def back_off(self, job: Job, response: Response, started: float) -> None:
+        """Without evidence, a 503 is taken as news of one URL and a 429 as news of the host."""
+        now, pause = time.monotonic(), response.retry_after
+        slows = response.status == 429 if self.slowing_helps is None else self.slowing_helps
+        if 0 < pause <= LONGEST_PAUSE:
+            self.due = max(self.due, now + pause)
+        if not (slows or pause) or (self.refusals and started < self.refusals[-1]):
+            return  # Requests that were out together count as one refusal.
+        self.refusals.append(now)
+        self.try_elsewhere()
+        if slows and job.key not in self.blamed:
+            self.blamed.add(job.key)
+            self.gap = min(max(2 * self.gap, 0.02), 1.0)
+            self.due = max(self.due, now + self.gap)
+
+    def try_elsewhere(self) -> None:
+        """Neighbouring links fail together. Golden-ratio steps sample the whole queue evenly."""
+        self.jobs.rotate(int(len(self.jobs) * 0.382))
+
+    def tries_for(self, response: Response) -> int:
+        if self.options.accepts(response.status or 0) or response.retry_after > LONGEST_PAUSE:
+            return 1
+        extra = self.options.retries and self.slowing_helps and response.status in (429, 503)
+        return 1 + self.options.retries + EXTRA_TRIES * bool(extra)
+
+
+class Scheduler:
+    """Decides which jobs go out when. A retry is a job with a later due time; nobody sleeps."""
+
+    def __init__(self, access: Access) -> None:
+        self.access, self.free_lanes = access, access.options.threads
+        self.hosts: dict[str, Host] = {}
+        # Hosts take turns. One that has yet to answer gets a second lane only if no other wants it.
+        self.turns: tuple[OrderedDict[Host, None], ...] = OrderedDict(), OrderedDict()
+        self.timers: list[tuple[float, int, Host, Job | None]] = []
+        self.order = itertools.count()
+        self.attempts: dict[str, Attempt] = {}
+        self.finished: deque[tuple[Job, Response]] = deque()
+
+    def host(self, url: str) -> Host:
+        site = site_of(url)
+        if site not in self.hosts:
+            self.hosts[site] = Host(site, self.access.options_for(origin_of(url)))
+        return self.hosts[site]
+
+    def add(self, job: Job) -> None:
+        host = self.host(job.url)
+        host.jobs.append(job)
+        self.wake(host)
+
+    def wake(self, host: Host) -> None:
+        self.turns[host.lanes > 0 and not host.last_answer][host] = None
+
+    def set_timer(self, when: float, host: Host, job: Job | None = None) -> None:
+        heapq.heappush(self.timers, (when, next(self.order), host, job))
+
+    def slow_down(self, url: str, seconds: float) -> None:
+        host, seconds = self.host(url), min(seconds, LONGEST_PAUSE)
+        host.delay = max(host.delay[0], seconds), max(host.delay[1], seconds)
+        host.due = max(host.due, time.monotonic() + seconds)
+
+    def seconds_to_next_timer(self) -> float:
+        return max(0.0, self.timers[0][0] - time.monotonic()) if self.timers else LONGEST_PAUSE
+
+    def due_batches(self) -> Iterator[Batch]:
+        now = time.monotonic()
+        while self.timers and self.timers[0][0] <= now:
+            *_, host, job = heapq.heappop(self.timers)
+            host.jobs.extendleft([job] if job else [])
+            self.wake(host)
+        while self.free_lanes and any(self.turns):
+            host, _ = (self.turns[0] or self.turns[1]).popitem(last=False)
+            if host.given_up:
+                self.abandon(host)
+            elif host.jobs and host.has_room and host.due <= now:
+                self.free_lanes -= 1
+                yield host.take_batch(now)
+                self.wake(host)
+            elif host.jobs and now < host.due != host.alarm:
+                host.alarm = host.due
+                self.set_timer(host.due, host)
+
+    def abandon(self, host: Host) -> None:
+        if not host.lanes:  # Else an answer may still come.
+            for job in drained(host.jobs):
+                attempt = self.attempts.pop(job.key, None)
+                untried = Response(error=host.given_up, detail="not tried", transient=True)
+                self.finished.append((job, attempt.response if attempt else untried))
+
+    def take(self, batch: Batch, progress: Progress) -> None:
+        host = self.hosts[batch.site]
+        for key, response in progress.answers:
+            if response:
+                self.judge_try(host, batch.jobs.pop(key), response, batch.started)
+            else:
+                host.jobs.appendleft(batch.jobs.pop(key))
+        if progress.finished:
+            host.lanes -= 1
+            self.free_lanes += 1
+            fitting = batch.size * BATCH_SECONDS / (time.monotonic() - batch.started + 1e-4)
+            host.batch_size = max(1, min(int(fitting), 4 * batch.size, LARGEST_BATCH))
+        self.wake(host)
+
+    def judge_try(self, host: Host, job: Job, response: Response, started: float) -> None:
+        before = self.attempts.pop(job.key, None)
+        host.observe(job, response, started, before)
+        if job.method == "HEAD" and response.status not in (*range(200, 300), 304):
+            host.jobs.appendleft(job._replace(method="GET"))  # Only a GET may declare a link dead.
+            return
+        tries, first = (before.tries + 1, before.first) if before else (1, started)
+        if response.retryable and tries < host.tries_for(response):
+            self.attempts[job.key] = Attempt(tries, first, response)
+            backoff = 0.5 * 2 ** min(tries - 1, 4) if tries <= host.options.retries else 0.5
+            self.set_timer(time.monotonic() + backoff, host, job)
+            return
+        if before and response.status in (429, 503) and host.last_answer > first:
+            host.slowing_helps, host.gap = False, 0.0  # It was this URL that was refused, not us.
+        self.finished.append((job, response))
+
+
+# == Store =========================================================================================
+
+APPLICATION_ID = 0x4C6E6B43
+STORE_VERSION = 1
+SCHEMA = f"""
+    BEGIN;
+    PRAGMA application_id = {APPLICATION_ID};
+    PRAGMA user_version = {STORE_VERSION};
+    CREATE TABLE salt (value BLOB);
+    INSERT INTO salt VALUES (randomblob(16));
+    CREATE TABLE runs (id INTEGER PRIMARY KEY AUTOINCREMENT, targets TEXT, started REAL,
+                       total INTEGER, broken INTEGER, unverified INTEGER);  -- NULL until complete
+    CREATE TABLE facts (key TEXT PRIMARY KEY, asked TEXT, run INTEGER, checked REAL, response TEXT);
+    CREATE TABLE pages (key TEXT PRIMARY KEY, links TEXT, places BLOB, markup BLOB, rest TEXT);
+    CREATE TABLE problems (targets TEXT, url TEXT, link TEXT, since TEXT, seen REAL, reach TEXT,
+                           pages TEXT, PRIMARY KEY (targets, url));
+    COMMIT;
+"""
+RUNS_KEPT = 30
+SECONDS_KEPT = 90 * 86400
+STORED_FIELDS = "status", "location", "covers", "condition", "saved"
+STORED_PAGE_FIELDS = "kind", "anchors", "sheets", "padded", "rules"
+# The options that change what a request finds out.
+SHAPING_OPTIONS = "types", "strict", "show_source", "max_page_size", "clean"
+TRUST_OPTIONS = "insecure", "ca_file", "client_cert"
+
+
+class Problem(NamedTuple):
+    """A problem as an earlier run left it."""
+
+    url: str
+    link: str
+    since: str
+    seen: float
+    reach: str  # A digest of the options that decide which links a run meets.
+    pages: str
+
+
+class PastRun(NamedTuple):
+    started: float
+    total: int
+    broken: int
+    unverified: int
+
+
+class Store:
+    """Facts by URL. A resumed run replays them from the start URLs, so no frontier is kept."""
+
+    def __init__(self, path: str, setup: Setup, targets: str) -> None:
+        try:
+            import json
+            import sqlite3
+        except ImportError:
+            raise UsageError("--state and --mirror need a Python with the sqlite3 module") from None
+        self.path, self.setup, self.targets = path, setup, targets
+        self.json, self.sqlite_error = json, sqlite3.Error
+        self.stale: dict[str, Response] = {}  # Waiting to hear whether they still hold.
+        self.asked_as = functools.cache(self.describe_asking)
+        self.slow_digest = functools.cache(self.stretch)
+        check_writable(path)
+        if os.path.exists(path) and os.path.getsize(path) % 512:  # SQLite would take over 1 byte.
+            raise UsageError(f"{path} is not a linkcheck state file")
+        with self.failing():
+            self.db = sqlite3.connect(os.path.abspath(path), timeout=0.5, isolation_level=None)
+        try:
+            self.claim()
+            self.run = self.choose_run()
+            self.commit()
+        except BaseException:
+            self.db.close()
+            raise
+
+    @contextlib.contextmanager
+    def failing(self) -> Iterator[None]:
+        try:
+            yield
+        except self.sqlite_error as error:
+            if "locked" in str(error):
+                raise UsageError(f"{self.path} is in use by another run") from None
+            if "not a database" in str(error):
+                raise UsageError(f"{self.path} is not a linkcheck state file") from None
+            raise UsageError(f"cannot use the state file {self.path}: {error}") from None
+
+    def query(self, statement: str, *values: object) -> list[Any]:
+        with self.failing():
+            return self.db.execute(statement, values).fetchall()
+
+    def claim(self) -> None:
+        """Lock the file for the whole run, and make sure that it is ours."""
+        self.query("PRAGMA locking_mode = EXCLUSIVE")
+        self.query("BEGIN EXCLUSIVE")
+        [(owner,)] = self.query("PRAGMA application_id")
+        [(version,)] = self.query("PRAGMA user_version")
+        if not (owner or version or self.query("SELECT 1 FROM sqlite_master")):
+            with self.failing():
+                self.db.executescript(SCHEMA + "BEGIN;")
+        elif owner != APPLICATION_ID:
+            raise UsageError(f"{self.path} is not a linkcheck state file")
+        elif version > STORE_VERSION:
+            raise UsageError(f"{self.path} comes from a newer linkcheck (format {version})")
+        [(self.salt,)] = self.query("SELECT value FROM salt")
+
+    def choose_run(self) -> int:
+        last = "SELECT id, total FROM runs WHERE targets = ? ORDER BY id DESC LIMIT 1"
+        for run, total in self.query(last, self.targets):
+            if total is None and self.setup.options.resume:
+                return int(run)
+        self.query("INSERT INTO runs (targets, started) VALUES (?, ?)", self.targets, time.time())
+        return int(self.query(last, self.targets)[0][0])
+
+    def commit(self) -> None:
+        self.query("COMMIT")
+        self.query("BEGIN")
+        self.committed = time.monotonic()
+
+    def commit_now_and_then(self) -> None:
+        if time.monotonic() - self.committed > 0.5:
+            self.commit()
+
+    def close(self) -> None:
+        self.db.close()
+
+    def describe_asking(self, origin: str, cookie: str) -> str:
+        """Digest all that could change an origin's answers. Secrets cannot be read back from it."""
+        options, headers = (
+            self.setup.access.options_for(origin),
+            self.setup.access.headers_for(origin),
+        )
+        del headers["Host"]
+        settings = [getattr(options, name) for name in (*SHAPING_OPTIONS, *TRUST_OPTIONS)]
+        secret = bool(cookie or options.header or "Authorization" in headers)
+        return self.slow_digest(repr((settings, headers, cookie)), secret)
+
+    def stretch(self, text: str, secret: bool) -> str:
+        rounds = 100_000 if secret else 1
+        return hashlib.pbkdf2_hmac("sha256", os.fsencode(text), self.salt, rounds).hex()[:16]
+
+    def recall(self, job: Job, external: bool) -> Response | Job:
+        """Return the stored answer if it can stand, or else the job that will get a new one."""
+        if not is_storable(job):
+            return job
+        asked, mirror = self.asked_as(origin_of(job.url), job.cookie), self.setup.mirror
+        select = "SELECT run, checked, response FROM facts WHERE key = ? AND asked = ?"
+        for run, checked, fields in self.query(select, job.key, asked):
+            response = Response(**self.json.loads(fields))
+            status = response.status or 0
+            unsaved = (
+                job.save and mirror and status < 300 and not mirror.holds(job.url, response.saved)
+            )
+            if response.covers < job.read or unsaved:
+                break
+            young = 0 <= time.time() - checked < self.setup.options.cache_max_age
+            if run == self.run or (external and young and status < 400):
+                self.query("UPDATE facts SET run = ? WHERE key = ?", self.run, job.key)
+                return response._replace(page=self.load_page(job.key))
+            if response.condition:
+                self.stale[job.key] = response
+                return job._replace(condition=response.condition)
+        return job
+
+    def remember(self, job: Job, response: Response) -> Response:
+        """Store an answer and return it, or what it confirms if it says "not modified"."""
+        stale = self.stale.pop(job.key, None)
+        if stale and response.status == 304:
+            confirm = "UPDATE facts SET run = ?, checked = ? WHERE key = ?"
+            self.query(confirm, self.run, time.time(), job.key)
+            return stale._replace(page=self.load_page(job.key))
+        if not is_storable(job):
+            return response
+        self.query("DELETE FROM pages WHERE key = ?", job.key)
+        if response.error or response.retryable or response.cookies:
+            self.query("DELETE FROM facts WHERE key = ?", job.key)
+            return response
+        fields = self.json.dumps({name: getattr(response, name) for name in STORED_FIELDS})
+        row = job.key, self.asked_as(origin_of(job.url), job.cookie), self.run, time.time(), fields
+        self.query("REPLACE INTO facts VALUES (?, ?, ?, ?, ?)", *row)
+        if page := response.page:
+            rest = self.json.dumps({n: getattr(page, n) for n in STORED_PAGE_FIELDS}, default=list)
+            packed = page.packed_links, page.packed_places, page.packed_markup
+            self.query("INSERT INTO pages VALUES (?, ?, ?, ?, ?)", job.key, *packed, rest)
+        return response
+
+    def load_page(self, key: str) -> Page | None:
+        select = "SELECT links, places, markup, rest FROM pages WHERE key = ?"
+        for links, places, markup, rest in self.query(select, key):
+            fields = self.json.loads(rest)
+            kind, anchors = fields.pop("kind"), frozenset(fields.pop("anchors"))
+            return Page(kind, links, places, markup, anchors, **fields)
+        return None
+
+    def distrust(self, keys: Iterable[str]) -> None:
+        """Keep the hops that led to a failure from being taken as young successes."""
+        for key in keys:
+            self.query("UPDATE facts SET checked = 0 WHERE key = ?", key)
+
+    def past_problems(self) -> list[Problem]:
+        select = "SELECT url, link, since, seen, reach, pages FROM problems WHERE targets = ?"
+        return [Problem(*row) for row in self.query(select, self.targets)]
+
+    def past_runs(self) -> list[PastRun]:
+        select = "SELECT started, total, broken, unverified FROM runs WHERE targets = ? ORDER BY id"
+        return [PastRun(*row) for row in self.query(select, self.targets) if row[1] is not None]
+
+    def finish(self, run: PastRun, problems: Iterable[Problem]) -> None:
+        """Record a complete run, and prune."""
+        update = "UPDATE runs SET total = ?, broken = ?, unverified = ? WHERE id = ?"
+        self.query(update, run.total, run.broken, run.unverified, self.run)
+        cutoff = time.time() - SECONDS_KEPT
+        self.query("DELETE FROM problems WHERE targets = ? OR seen < ?", self.targets, cutoff)
+        for problem in problems:
+            self.query("REPLACE INTO problems VALUES (?, ?, ?, ?, ?, ?, ?)", self.targets, *problem)
+        self.query(
+            """DELETE FROM runs WHERE id != ? AND started < ? OR id IN
+               (SELECT id FROM runs WHERE targets = ? ORDER BY id DESC LIMIT -1 OFFSET ?)""",
+            *(self.run, cutoff, self.targets, RUNS_KEPT),
+        )
+        unused = "FROM facts WHERE run NOT IN (SELECT id FROM runs)"
+        self.query(f"DELETE FROM pages WHERE key IN (SELECT key {unused})")
+        self.query(f"DELETE {unused}")
+        self.commit()
+
+
+def is_storable(job: Job) -> bool:
+    """Files are read anew, and a key with a line break holds the cookies of a redirect chain."""
+    return not job.url.startswith("/") and "\n" not in job.key
+
+
+# == Scope =========================================================================================
+
+
+class Prefix:
+    """`host/path`, `/path` or a path on disk, matched by whole hosts and segments."""
+
+    def __init__(self, typed: str, option: str) -> None:
+        self.file = file_link(typed).removesuffix("/")
+        host, slash, path = re.sub(r"(?i)^https?://", "", typed).partition("/")
+        self.path = path_of(resolve(slash + path, DISK + "/")).removesuffix("/")
+        on_disk = host.startswith(".") or os.path.exists(typed)
+        self.host = host if on_disk or not host else parse_host_name(host, option)
+
+    def covers(self, url: str) -> bool:
+        if url.startswith("/"):
+            return starts_with_segments(url, self.file)
+        return self.host in ("", *host_names(url)) and starts_with_segments(path_of(url), self.path)
+
+
+def starts_with_segments(path: str, prefix: str) -> bool:
+    boundary = path[len(prefix) : len(prefix) + 1]
+    return path.startswith(prefix) and (boundary in "/?" or "?" in prefix)
+
+
+class Scope:
+    """The user's policies, as questions about one URL."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.options, self.shown = setup.options, setup.tree.shown
+        self.accepted = setup.access.accepted
+        self.sites = {site_of(origin) for origin in setup.access.start_origins}
+        self.ignored = [Prefix(typed, "--ignore") for typed in self.options.ignore]
+        self.within = Prefix(self.options.within, "--within") if self.options.within else None
+
+    def is_internal(self, url: str) -> bool:
+        if url.startswith(("/", UNROOTED)) or site_of(url) in self.sites:
+            return True
+        return bool(self.accepted) and not self.accepted.isdisjoint(host_names(url))
+
+    def policy(self, url: str) -> str:
+        return self.options.internal if self.is_internal(url) else self.options.external
+
+    def is_excluded(self, link: str) -> bool:
+        return any(prefix.covers(link) for prefix in self.ignored) or any(
+            pattern.search(self.shown(link)) for pattern in self.options.exclude
+        )
+
+    def skip_reason(self, url: str, sought: bool = False) -> str | None:
+        """--include narrows links, but not the robots.txt and sitemaps that we seek ourselves."""
+        include = () if sought else self.options.include
+        if not url.startswith((*WEB, "/", MALFORMED, UNROOTED)):
+            return "scheme"
+        if self.is_excluded(url) or (
+            include and not any(p.search(self.shown(url)) for p in include)
+        ):
+            return "excluded"
+        if url.startswith(UNROOTED) or (url[0] != MALFORMED and self.policy(url) == "ignore"):
+            return "ignored"
+        return None
+
+    def is_within(self, url: str) -> bool:
+        return not self.within or self.within.covers(url)
+
+    def follows(self, url: str) -> bool:
+        return self.policy(url) == "follow" and self.is_within(url)
+
+    def checks_anchors(self, url: str) -> bool:
+        anchors = self.options.anchors
+        in_scope = anchors == "all" or (anchors == "internal" and self.is_internal(url))
+        return in_scope and self.policy(url) != "ignore"
+
+    def obeys_robots(self, url: str) -> bool:
+        if not (self.options.robots or self.options.external == "follow") or url[0] != "h":
+            return False
+        return self.options.robots if self.is_internal(url) else self.options.external == "follow"
+
+
+def is_trap(url: str) -> bool:
+    """A relative link that nests in itself makes paths without end."""
+    if url.count("/") < 5:
+        return False
+    segments = [segment for segment in path_of(url).partition("?")[0].split("/") if segment]
+    return len(segments) - len(set(segments)) > 3 and max(Counter(segments).values()) > 4
+
+
+# == Verdicts ======================================================================================
+
+SIGN_IN = r"(?i)/(?:(?:wp-|service)?(?:log|sign)[-_]?(?:in|on)|sso)(?:\.[a-z]{2,6})?(?:[/;]|$)"
+UNVERIFIED_ERRORS = "too-large", "host-down", "rate-limit"
+
+
+class Chain(NamedTuple):
+    """Where a link leads."""
+
+    end: str
+    response: Response  # At the end.
+    redirects: Sequence[Redirect] = ()
+    keys: Sequence[str] = ()  # Of the jobs on the way.
+    skipped: str | None = None  # Why the end was not requested.
+    keeps_fragment: bool = True  # A Location with a fragment of its own replaces the link's.
+
+
+class Result:
+    """The verdict on one link, with the fields of the JSON report."""
+
+    __slots__ = (
+        "_locate", "_sources", "depth", "detail", "fails", "hint", "internal", "link", "new",
+        "reason", "redirects", "since", "start", "status", "url", "verdict",
+    )  # fmt: skip
+
+    def __init__(self, link: str, url: str, verdict: str, reason: str | None, chain: Chain) -> None:
+        self.link, self.url, self.verdict, self.reason = link, url, verdict, reason
+        self.status, self.detail = chain.response.status, chain.response.detail
+        self.redirects = chain.redirects
+        self.internal = self.start = self.fails = False
+        self.depth = 0
+        self.hint: str | None = None
+        self.new: bool | None = None
+        self.since: str | None = None
+        self._sources: list[Source] | None = None
+        self._locate: Callable[[], None] | None = None
+
+    def __repr__(self) -> str:
+        return f"<Result {self.verdict} {self.label} {self.url}>"
+
+    @property
+    def sources(self) -> list[Source]:
+        """Every occurrence. Those of sound links are unpacked when one is first asked for."""
+        if self._sources is None and self._locate:
+            self._locate()
+        return self._sources or []
+
+    @property
+    def is_problem(self) -> bool:
+        return self.verdict in ("broken", "unverified")
+
+    @property
+    def has_moved(self) -> bool:
+        first = self.redirects[0].status if self.redirects else self.status
+        return self.verdict == "ok" and first in (301, 308)
+
+    @property
+    def label(self) -> str:
+        """The status, or the reason where a status is missing or beside the point."""
+        telling = self.reason in (None, "status", "refused", "rate-limit")
+        return str(self.status if self.status and telling else self.reason)
+
+
+def is_sign_in(url: str) -> bool:
+    return bool(re.search(SIGN_IN, path_of(url).partition("?")[0]))
+
+
+def ends_at_sign_in(link: str, chain: Chain) -> bool:
+    """A chain that passes a sign-in address and comes home again has signed in."""
+    if not chain.redirects or is_sign_in(link):
+        return False
+    away = site_of(chain.end) != site_of(link)
+    return is_sign_in(chain.end) or (away and any(is_sign_in(hop.url) for hop in chain.redirects))
+
+
+def judge(link: str, chain: Chain, internal: bool, options: Options) -> tuple[str, str | None]:
+    """Return the verdict and its reason. `internal` and `options` are those of the chain's end."""
+    status, error = chain.response.status or 0, chain.response.error
+    if ends_at_sign_in(link, chain) and error in (None, "redirect-loop") and status < 404:
+        return "unverified", "login"
+    if chain.skipped:
+        return "skipped", chain.skipped
+    if error:
+        return "unverified" if error in UNVERIFIED_ERRORS else "broken", error
+    if status < 400 or options.accepts(status):
+        return "ok", None
+    if status == 429:
+        return "unverified", "rate-limit"
+    if status in (401, 403, 999) and not internal:
+        return "unverified", "refused"
+    return "broken", "status"
+
+
+def needs_target(fragment: str) -> bool:
+    name = fragment.partition(":~:")[0]
+    return name[:1] not in "/!" and name.lower() != "top"
+
+
+def lacks_anchor(page: Page, fragment: str) -> bool:
+    if page.kind not in ("html", "markdown") or not needs_target(fragment):
+        return False
+    name = fragment.partition(":~:")[0]
+    spellings = {name, unquote(name)}
+    if page.kind == "markdown":  # GitHub ignores case here, and adds anchors of its own.
+        spellings |= {s.lower() for s in spellings} | {unquote(name).removeprefix("user-content-")}
+        if re.fullmatch(r"readme|L\d+(C\d+)?(-L\d+(C\d+)?)?", name):
+            return False
+    return page.anchors.isdisjoint(spellings)
+
+
+def fails(result: Result, level: str) -> bool:
+    if result.verdict == "broken":
+        threshold = "broken" if result.status else "network"
+    elif result.verdict == "unverified" or result.has_moved:
+        threshold = "unverified" if result.is_problem else "redirect"
+    else:
+        return False
+    return FAIL_LEVELS.index(level) >= FAIL_LEVELS.index(threshold)
+
+
+# == Crawl =========================================================================================
+
+# Why a URL is visited. Roles only add up and depths only shrink, so order cannot change the end.
+START = 1
+LISTED = 2  # By a sitemap.
+SITEMAP = 4
+SHEET = 8
+ANCHORED = 16  # A link to it has a fragment.
+VOUCHED = 32  # An internal page links to it, so it is checked whatever its host's robots.txt says.
+ROBOTS = 64
+GUESS = 128  # A sitemap's usual address, which nothing has linked to.
+
+TICK = 0.1
+FAR = sys.maxsize
+
+
+class Watcher:
+    """Is told how a crawl goes, and can stop it."""
+
+    interrupted = False
+
+    def found(self, result: Result) -> None:
+        pass
+
+    def tick(self, done: int, queued: int) -> None:
+        pass
+
+
+class Visit:
+    """A URL that is linked to, and what the crawl has made of it so far."""
+
+    __slots__ = "chain", "depth", "fragments", "page", "result", "roles", "url"
+
+    def __init__(self, url: str, depth: int = FAR, roles: int = 0) -> None:
+        self.url, self.depth, self.roles = url, depth, roles
+        self.fragments: list[str] = []  # Waiting for `page`, which defines their anchors.
+        self.page: Page | None = None
+        self.chain: Chain | None = None
+        self.result: Result | None = None
+
+
+class Requests:
+    """The answers so far, and which visits wait for which."""
+
+    def __init__(self, setup: Setup, store: Store | None, log: logging.Logger) -> None:
+        self.store, self.log, self.room = store, log, setup.options.max_urls
+        self.scheduler = Scheduler(setup.access)
+        self.responses: dict[str, Response] = {}
+        self.waiting: dict[str, list[Visit]] = {}
+        self.pending: set[str] = set()
+        self.overflowed = False
+
+    def answer(self, job: Job, visit: Visit, external: bool) -> Response | None:
+        """Return the answer to a job if it is known. Otherwise the visit is woken when it is."""
+        known = self.responses.get(job.key)
+        if known and known.covers >= job.read:
+            return known
+        if job.key not in self.pending:
+            if not known and self.room <= 0:
+                self.overflowed = True
+                return None
+            self.room -= not known
+            self.pending.add(job.key)
+            recalled = self.store.recall(job, external) if self.store else job
+            if isinstance(recalled, Job):
+                self.scheduler.add(recalled)
+            else:
+                self.scheduler.finished.append((job._replace(method=""), recalled))
+        self.waiting.setdefault(job.key, []).append(visit)
+        return None
+
+    def arrivals(self) -> Iterator[Visit]:
+        """File the new answers, and yield the visits that waited for them."""
+        for job, response in drained(self.scheduler.finished):
+            if job.method:  # Else it came from the store.
+                self.log.debug("%s %s: %s", job.method, job.url, response.status or response.error)
+                response = self.store.remember(job, response) if self.store else response
+            self.pending.remove(job.key)
+            self.responses[job.key] = response
+            # Reading this body later may fail, and then those who did not need it must hear too.
+            final = response.covers == READ_ROBOTS
+            yield from self.waiting.pop(job.key) if final else self.waiting[job.key]
+
+
+class Navigator:
+    """Follows a link's redirects through the known answers, and asks for the first unknown."""
+
+    def __init__(self, setup: Setup, scope: Scope, requests: Requests) -> None:
+        self.options, self.cookies, self.mirror = setup.options, setup.access.cookies, setup.mirror
+        self.scope, self.requests = scope, requests
+        self.robots: dict[str, Robots] = {}
+        self.awaiting_robots: dict[str, list[Visit]] = {}
+        self.errands: list[Visit] = []
+
+    def walk(self, visit: Visit) -> Chain | None:
+        """Return None for a visit that has to wait."""
+        url, keeps_fragment = visit.url, True
+        redirects: list[Redirect] = []
+        keys: list[str] = []
+        cookies: list[Cookie] = []
+        while True:
+            skipped = self.skip_reason(visit, url)
+            allowed = bool(skipped) or self.robots_allow(visit, url)
+            if allowed is None:
+                return None
+            if not allowed and (self.scope.is_internal(url) or not visit.roles & VOUCHED):
+                skipped = "robots"
+            if skipped or url.startswith(MALFORMED):
+                response = Response(error=None if skipped else "bad-url")
+                return Chain(url, response, redirects, keys, skipped)
+            job = self.job_for(visit, url, cookies, allowed)
+            if job.key in keys or len(redirects) > self.options.max_redirects:
+                detail = "" if job.key in keys else "more hops than --max-redirects"
+                return Chain(url, Response(error="redirect-loop", detail=detail), redirects, keys)
+            external = not (visit.roles & START or self.scope.is_internal(url))
+            if not (answer := self.requests.answer(job, visit, external)):
+                return None
+            keys.append(job.key)
+            redirected = answer.status in REDIRECTS
+            if not answer.location or (redirected and self.ends_redirects(visit)):
+                answer = answer if allowed else answer._replace(page=None, covers=READ_ROBOTS)
+                return Chain(url, answer, redirects or (), keys, None, keeps_fragment)
+            cookies += cookies_set(answer.cookies, url)
+            url, mark, _ = answer.location.partition("#")
+            keeps_fragment &= not mark
+            if redirected and answer.status:
+                redirects.append(Redirect(answer.status, url.removeprefix(MALFORMED)))
+
+    def ends_redirects(self, visit: Visit) -> bool:
+        return self.options.no_redirects and not visit.roles & ROBOTS
+
+    def skip_reason(self, visit: Visit, url: str) -> str | None:
+        if visit.roles & (START | ROBOTS) and url == visit.url:
+            return None
+        if visit.roles & START and url.startswith((*WEB, "/")):  # The site may have moved house.
+            return "excluded" if self.scope.is_excluded(url) else None
+        return self.scope.skip_reason(url, sought=bool(visit.roles & (ROBOTS | SITEMAP)))
+
+    def robots_allow(self, visit: Visit, url: str) -> bool | None:
+        if visit.roles & (START | ROBOTS) or not self.scope.obeys_robots(url):
+            return True
+        if robots := self.robots.get(origin_of(url)):
+            return robots.allows(url)
+        self.seek_robots(origin_of(url)).append(visit)
+        return None
+
+    def seek_robots(self, origin: str) -> list[Visit]:
+        if origin not in self.awaiting_robots:
+            self.errands.append(Visit(origin + "/robots.txt", 0, ROBOTS))
+        return self.awaiting_robots.setdefault(origin, [])
+
+    def learn_robots(self, url: str, response: Response) -> list[Visit]:
+        """Take in a robots.txt, and return the visits that waited for it."""
+        # A server in trouble forbids everything. One that cannot be reached has dead links.
+        troubled = (response.status or 0) >= 500 or response.retryable
+        text = "User-agent: *\nDisallow: /" if troubled and response.status else ""
+        agent = dict(self.options.header).get("User-Agent", self.options.user_agent)
+        robots = Robots(response.page.rules if response.page else text, agent)
+        self.robots[origin_of(url)] = robots
+        if self.scope.obeys_robots(url):
+            self.requests.scheduler.slow_down(url, robots.delay)
+        return self.awaiting_robots.pop(origin_of(url))
+
+    def job_for(self, visit: Visit, url: str, cookies: list[Cookie], may_read: bool) -> Job:
+        roles, scope = visit.roles, self.scope
+        read = self.read_level(roles, url) if may_read else READ_NOTHING
+        key = f"robots {url}" if roles & ROBOTS else url
+        cookie = cookie_header([*self.cookies, *cookies], url) if self.cookies or cookies else ""
+        if cookies and cookie != cookie_header(self.cookies, url):
+            key += "\n" + cookie  # With a new cookie, the same URL is a new question and no loop.
+        save = bool(self.mirror) and url[0] == "h" and not roles & (ROBOTS | GUESS)
+        save = save and bool(roles & START or (scope.is_internal(url) and scope.is_within(url)))
+        head = self.options.method == "head" and not (read or save) and url[0] == "h"
+        return Job(key, url, read, "HEAD" if head else "GET", save, cookie)
+
+    def read_level(self, roles: int, url: str) -> int:
+        if roles & (ROBOTS | START | SITEMAP):
+            return READ_ROBOTS if roles & ROBOTS else READ_SITEMAP
+        # A page that seems too deep is read all the same, as a shorter route may yet turn up.
+        followed = self.options.depth != 0 and self.scope.follows(url)
+        anchored = roles & ANCHORED and self.scope.checks_anchors(url)
+        wanted = followed or anchored or roles & (SHEET | LISTED)
+        return READ_PAGE if wanted and not is_trap(url) else READ_NOTHING
+
+
+class Crawler:
+    """Owns all the state of a run. Workers only answer jobs."""
+
+    def __init__(
+        self, setup: Setup, store: Store | None, watcher: Watcher, log: logging.Logger
+    ) -> None:
+        self.setup, self.options, self.shown = setup, setup.options, setup.tree.shown
+        self.store, self.watcher, self.log = store, watcher, log
+        self.scope, self.requests = Scope(setup), Requests(setup, store, log)
+        self.navigator = Navigator(setup, self.scope, self.requests)
+        self.visits: dict[str, Visit] = {}
+        self.todo: deque[Visit] = deque()
+        # The least depth of each link, fragment and all: on other pages, and on internal ones.
+        self.depths: tuple[dict[str, int], dict[str, int]] = {}, {}
+        self.pages: dict[str, Page] = {}  # Those whose links were taken.
+        self.page_depths: dict[str, int] = {}
+        self.missing_anchors: dict[str, Result] = {}
+        # Start URLs decide what is internal, so their pages wait until the last has settled.
+        self.unsettled_starts: set[Visit] = set()
+        self.held: list[Visit] = []
+        self.sitemap_origins: set[str] = set()
+        self.notes: list[str] = []
+        self.stopped: str | None = None
+
+    def run(self, targets: Targets, crew: Crew) -> None:
+        self.add_starts(targets)
+        scheduler, began = self.requests.scheduler, time.monotonic()
+        next_tick = began + TICK
+        while True:
+            self.advance_some()
+            crew.consider_hiring(len(self.requests.pending))
+            for batch in scheduler.due_batches():
+                crew.submit(batch)
+            if not (self.todo or self.requests.pending) or self.must_stop(began):
+                break
+            busy = self.todo or scheduler.finished
+            timeout = 0 if busy else min(TICK, scheduler.seconds_to_next_timer())
+            for batch, progress in crew.collect(timeout):
+                scheduler.take(batch, progress)
+            self.todo += self.requests.arrivals()
+            if time.monotonic() > next_tick:
+                next_tick = time.monotonic() + TICK
+                self.tick(crew)
+        if self.requests.overflowed and not self.stopped:
+            self.stopped = f"stopped at {self.options.max_urls:,} URLs, the --max-urls"
+
+    def must_stop(self, began: float) -> bool:
+        if self.watcher.interrupted:
+            self.stopped = "interrupted"
+        elif 0 < self.options.max_time < time.monotonic() - began:
+            self.stopped = f"stopped after {self.options.max_time:g} seconds, the --max-time"
+        return bool(self.stopped)
+
+    def tick(self, crew: Crew) -> None:
+        crew.recall_overdue()
+        if self.store:
+            self.store.commit_now_and_then()
+        self.watcher.tick(len(self.requests.responses), len(self.requests.pending))
+
+    def add_starts(self, targets: Targets) -> None:
+        for link in targets.links:
+            self.add(link, 0, START)
+        self.unsettled_starts = set(self.visits.values())
+        tree = self.setup.tree
+        for link in tree.start_files():
+            chosen = self.scope.is_within(link) and not self.scope.is_excluded(link)
+            self.add(link, 0, START if chosen or link in tree.targets else VOUCHED)
+        if not any(visit.roles & START for visit in self.visits.values()):
+            raise UsageError("nothing to check: every file is excluded")
+        for directory in tree.directories if self.options.sitemap else ():
+            self.todo.append(Visit(directory + "sitemap.xml", 0, SITEMAP | GUESS))
+
+    def add(self, link: str, depth: int, roles: int) -> None:
+        url, _, fragment = link.partition("#")
+        visit = self.visits.get(url) or self.visits.setdefault(url, Visit(url))
+        if visit.page:
+            if fragment and fragment not in visit.page.anchors:
+                self.check_anchor(visit, fragment)
+        elif fragment and (visit.roles & ANCHORED or needs_target(fragment)):
+            visit.fragments.append(fragment)
+            roles |= ANCHORED
+        if depth < visit.depth or roles & ~visit.roles:
+            visit.depth, visit.roles = min(depth, visit.depth), visit.roles | roles
+            self.todo.append(visit)
+
+    def advance_some(self) -> None:
+        """Advance only so many visits at a time that the workers stay fed and Ctrl-C is heard."""
+        for visit in itertools.islice(drained(self.todo), 256):
+            chain = self.navigator.walk(visit)
+            self.todo += self.navigator.errands
+            self.navigator.errands.clear()
+            if chain and visit.roles & ROBOTS:
+                self.take_robots(visit.url, chain)
+            elif chain and visit.roles & GUESS:
+                self.take_guess(visit.url, chain)
+            elif chain:
+                self.settle(visit, chain)
+
+    def take_robots(self, url: str, chain: Chain) -> None:
+        self.todo += self.navigator.learn_robots(url, chain.response)
+        page, origin = chain.response.page, origin_of(url)
+        if origin in self.sitemap_origins:
+            if page and page.links:
+                self.expand(chain.end, page, 0)
+            else:
+                self.todo.append(Visit(origin + "/sitemap.xml", 0, SITEMAP | GUESS))
+
+    def take_guess(self, url: str, chain: Chain) -> None:
+        response = chain.response
+        if response.error or (response.page and response.page.kind in SITEMAP_KINDS):
+            self.add(url, 0, SITEMAP | VOUCHED)
+        else:
+            self.notes.append(f"no sitemap at {self.shown(url)}")
+
+    def settle(self, visit: Visit, chain: Chain) -> None:
+        """Judge a visit whose chain is known, and go on from its page."""
+        if visit in self.unsettled_starts and not (
+            chain.skipped or ends_at_sign_in(visit.url, chain) or chain.end[0] == MALFORMED
+        ):
+            self.scope.sites.add(site_of(chain.end))
+        options = self.setup.access.options_for(origin_of(chain.end))
+        verdict, reason = judge(visit.url, chain, self.scope.is_internal(chain.end), options)
+        page = chain.response.page if verdict == "ok" else None
+        is_page = verdict == "ok" and (page or chain.response.covers == READ_NOTHING)
+        if (
+            is_page
+            and not visit.roles & START
+            and is_trap(chain.end)
+            and self.expands(visit, chain)
+        ):
+            verdict, reason, page = "unverified", "trap", None
+        visit.chain = chain
+        if not visit.result or visit.result.reason != reason:
+            visit.result = self.publish(visit, visit.url, verdict, reason)
+        if self.unsettled_starts:
+            self.hold(visit)
+        elif page:
+            self.use_page(visit, chain, page)
+
+    def hold(self, visit: Visit) -> None:
+        self.held.append(visit)
+        self.unsettled_starts.discard(visit)
+        if self.unsettled_starts:
+            return
+        self.todo += self.held
+        if self.options.sitemap:
+            ends = (v.chain.end for v in self.held if v.chain and v.chain.response.status)
+            self.sitemap_origins = {origin_of(end) for end in ends if self.scope.is_internal(end)}
+            for origin in self.sitemap_origins - {""}:
+                self.navigator.seek_robots(origin)
+
+    def publish(self, visit: Visit, link: str, verdict: str, reason: str | None) -> Result:
+        assert visit.chain
+        result = Result(link, self.shown(link), verdict, reason, visit.chain)
+        result.start = bool(visit.roles & START) and link == visit.url
+        result.fails = fails(result, self.options.fail_on)
+        if result.is_problem:
+            self.log.warning("%s %s", result.label, result.url)
+            if self.store:
+                self.store.distrust(visit.chain.keys)
+        self.watcher.found(result)
+        return result
+
+    def use_page(self, visit: Visit, chain: Chain, page: Page) -> None:
+        if not visit.page and chain.keeps_fragment and self.scope.checks_anchors(chain.end):
+            visit.page = page
+            for fragment in visit.fragments:
+                if fragment not in page.anchors:
+                    self.check_anchor(visit, fragment)
+            visit.fragments.clear()
+        if visit.depth < self.page_depths.get(chain.end, FAR) and self.expands(visit, chain):
+            self.expand(chain.end, page, visit.depth)
+
+    def check_anchor(self, visit: Visit, fragment: str) -> None:
+        link = f"{visit.url}#{fragment}"
+        if visit.page and link not in self.missing_anchors and lacks_anchor(visit.page, fragment):
+            verdict = (
+                ("skipped", "excluded") if self.scope.is_excluded(link) else ("broken", "anchor")
+            )
+            self.missing_anchors[link] = self.publish(visit, link, *verdict)
+
+    def expands(self, visit: Visit, chain: Chain) -> bool:
+        """Say whether the links at the end of a chain are to be checked."""
+        kind, roles = chain.response.page and chain.response.page.kind, visit.roles
+        if kind in SITEMAP_KINDS or roles & START:
+            return bool(roles & (START | SITEMAP))
+        if (roles & SHEET and kind == "css") or (
+            roles & LISTED and self.scope.is_within(chain.end)
+        ):
+            return True
+        near = self.options.depth is None or visit.depth <= self.options.depth
+        return near and self.scope.follows(chain.end)
+
+    def expand(self, url: str, page: Page, depth: int) -> None:
+        if url not in self.pages and self.log.isEnabledFor(logging.INFO):
+            self.log.info("read %s (depth %d)", self.shown(url), depth)
+        self.pages[url], self.page_depths[url] = page, depth
+        if page.kind in (*SITEMAP_KINDS, "robots"):
+            for link in page.links:
+                self.depths[True][link] = 0
+                self.add(link, 0, VOUCHED | (LISTED if page.kind == "urlset" else SITEMAP))
+            return
+        internal, depth = self.scope.is_internal(url), depth + 1
+        depths, roles = self.depths[internal], VOUCHED * internal
+        for link in page.links:
+            if depth < depths.get(link, FAR):
+                depths[link] = depth
+                self.add(link, depth, roles)
+        for link in page.sheets:
+            self.add(link, depth, roles | SHEET)
+
+
+# == Findings ======================================================================================
+
+
+class Findings:
+    """What a crawl found, read off its state once it has ended."""
+
+    def __init__(self, crawler: Crawler) -> None:
+        self.visits, self.pages, self.depths = crawler.visits, crawler.pages, crawler.depths
+        self.options, self.scope, self.tree = crawler.options, crawler.scope, crawler.setup.tree
+        self.stopped, self.notes = crawler.stopped, crawler.notes
+        self.results: list[Result] = []
+        for visit in self.visits.values():
+            if visit.result:
+                self.admit(visit.result, visit.depth)
+        self.unchecked = len(self.visits) - len(self.results)
+        for link, result in crawler.missing_anchors.items():
+            self.admit(result, min(depths.get(link, FAR) for depths in self.depths) % FAR)
+        self.results.sort(key=lambda result: result.url)
+        if self.options.strict:
+            self.condemn_padded()
+        self.locate([result for result in self.results if result.is_problem or result.fails])
+
+    def admit(self, result: Result, depth: int) -> None:
+        result.depth, result.internal = depth, self.scope.is_internal(result.link)
+        result._locate = self.locate_all
+        self.results.append(result)
+
+    def visit_of(self, link: str) -> Visit:
+        return self.visits[link.partition("#")[0]]
+
+    def condemn_padded(self) -> None:
+        for page in self.pages.values():
+            links = page.links if page.padded else []
+            for result in (self.visit_of(links[n]).result for n in page.padded):
+                if result and result.verdict in ("ok", "unverified"):
+                    result.verdict, result.reason = "broken", "whitespace"
+                    result.fails = fails(result, self.options.fail_on)
+
+    def locate_all(self) -> None:
+        self.locate(self.results)
+
+    def locate(self, results: Iterable[Result]) -> None:
+        """Give these results their sources, in one pass over the pages."""
+        wanted = {result.link: result for result in results if result._sources is None}
+        found: dict[str, list[Source]] = {link: [] for link in wanted}
+        # A URL's result has the occurrences with any fragment, and an anchor's only its own.
+        owners = {
+            link: [key for key in {link, url} if key in wanted]
+            for link in (itertools.chain(*self.depths) if wanted else ())
+            if (url := link.partition("#")[0]) in wanted or link in wanted
+        }
+        for url, page in self.pages.items() if owners else ():
+            links, padded = page.links, set(page.padded)
+            if hits := list(itertools.compress(itertools.count(), map(owners.get, links))):
+                for n, source in zip(hits, sources_on(page, self.tree.shown_page(url), hits)):
+                    for key in owners[links[n]]:
+                        if n in padded or wanted[key].reason != "whitespace":
+                            found[key].append(source)
+        for link, sources in found.items():
+            wanted[link]._sources = sorted(sources, key=lambda source: source[:3])
+
+    def orphans(self) -> list[str]:
+        """Return the pages that a sitemap lists and no other page links to."""
+        ends = {url: visit.chain.end for url, visit in self.visits.items() if visit.chain}
+        linked = {ends.get(url) for url, visit in self.visits.items() if visit.roles & START}
+        for url, page in self.pages.items():
+            if page.kind not in SITEMAP_KINDS:
+                linked |= {ends.get(link.partition("#")[0]) for link in page.links} - {url}
+        listed = (v.result for v in self.visits.values() if v.roles & LISTED and v.result)
+        return sorted(r.url for r in listed if r.verdict == "ok" and ends[r.link] not in linked)
+
+    def unfollowed(self) -> int:
+        """Count the internal pages that are alive but whose links were not taken."""
+        chains = (v.chain for v in self.visits.values() if v.result and v.result.verdict == "ok")
+        pages = {c.end for c in chains if c and (c.response.page or not c.response.covers)}
+        return sum(map(self.scope.is_internal, pages - self.pages.keys()))
+
+    def unread_sitemaps(self) -> list[str]:
+        chains = (v.chain for v in self.visits.values() if v.roles & SITEMAP and v.chain)
+        alive = (c.end for c in chains if c.response.status == 200 and c.end not in self.pages)
+        return sorted(map(self.tree.shown, alive))
+
+
+# == Baselines =====================================================================================
+
+BASELINE_HEADER = "# Known link problems, as PAGE LINK. Delete a line to have it fail again."
+Entry = tuple[str, str]
+
+
+class Baseline:
+    """A list of known problems. A comment belongs to the entry beside or below it."""
+
+    def __init__(self, path: str, must_exist: bool = True) -> None:
+        self.path = path
+        self.entries: dict[Entry, tuple[list[str], str]] = {}  # The comments above and beside.
+        self.header: list[str] = []
+        self.footer: list[str] = []
+        if must_exist or os.path.isfile(path):
+            for number, line in enumerate(read_text(path, "baseline").split("\n"), 1):
+                self.take_line(line.strip(), number)
+        self.tails = {tail_of(link) for _, link in self.entries}
+
+    def take_line(self, line: str, number: int) -> None:
+        if line.startswith("#") and line != BASELINE_HEADER:
+            self.footer.append(line)
+        elif not line or line == BASELINE_HEADER:
+            if not self.entries:  # Comments that stand apart at the top are about the whole file.
+                self.header, self.footer = self.header + self.footer, []
+        elif entry := re.fullmatch(r"(\S*[/.]\S*)\s+([^\s#]\S*)(\s+#.*)?", line):
+            above, beside = self.entries.get((entry[1], entry[2]), ([], ""))
+            self.entries[entry[1], entry[2]] = above + self.footer, beside + (entry[3] or "")
+            self.footer = []
+        else:
+            raise UsageError(f"{self.path}:{number}: expected a page and a link, as in a baseline")
+
+    def may_excuse(self, result: Result) -> bool:
+        """Say, before its places are known, whether a result could turn out to be known."""
+        return not result.start and tail_of(result.url) in self.tails
+
+    def excuse(self, findings: Findings) -> int:
+        """Drop the known occurrences, and return how many entries no longer apply."""
+        unused = set(self.entries)
+        for result, entries in entries_of(findings):
+            unused.difference_update(entries)
+            result._sources = [s for s, e in zip(result.sources, entries) if e not in self.entries]
+            if entries and not result.sources:
+                result.verdict, result.reason, result.fails = "skipped", "baseline", False
+        return len(unused)
+
+    def write(self, findings: Findings) -> int:
+        entries = sorted({entry for _, entries in entries_of(findings) for entry in entries})
+        lines = [BASELINE_HEADER, *self.header, ""]
+        for entry in entries:
+            above, beside = self.entries.get(entry, ([], ""))
+            lines += [*above, " ".join(entry) + beside]
+        write_whole(self.path, "\n".join([*lines, *self.footer, ""]).encode())
+        return len(entries)
+
+
+def tail_of(link: str) -> str:
+    """The last segment is the same in every spelling of a link."""
+    return link.rstrip("/.").rpartition("/")[2] if link.strip("/.") and path_of(link) != "/" else ""
+
+
+def entries_of(findings: Findings) -> Iterator[tuple[Result, list[Entry]]]:
+    """Yield each result that a baseline could excuse, with an entry for each of its sources."""
+    first = next(iter(findings.visits.values()))
+    home = {site_of(first.url), site_of(first.chain.end if first.chain else "")} - {""}
+
+    @functools.cache
+    def portable(shown: str, on_disk: bool) -> str:
+        """Spell a name the same, wherever the site is served and however its path was typed."""
+        if not on_disk:
+            return path_of(shown) if site_of(shown) in home else shown
+        path, mark, fragment = shown.partition("#")
+        relative = os.path.relpath(path).replace(os.sep, "/")
+        return relative + "/" * path.endswith("/") + mark + fragment
+
+    for result in findings.results:
+        if (result.is_problem or result.fails) and not result.start:
+            link = portable(result.url, result.link.startswith("/"))
+            pages = (one_word(source.page) for source in result.sources)
+            yield result, [(portable(page, not page.startswith(WEB)), link) for page in pages]
+
+
+# == Hints =========================================================================================
+
+SHORTEST_TYPO = 5  # Among shorter words, one letter makes another word.
+PAGE_ENDINGS = r"\.(?:html?|md)$"
+
+
+def only(candidates: Iterable[str]) -> str | None:
+    """No hint is better than a wrong one, so there is none where two would fit."""
+    distinct = set(candidates)
+    return distinct.pop() if len(distinct) == 1 else None
+
+
+def one_edit_apart(word: str, other: str) -> bool:
+    same = sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, word, other)))
+    a, b = word[same:], other[same:]
+    return a[1:] in (b, b[1:]) or a == b[1:] or (a[:2] == b[1::-1] and a[2:] == b[2:])
+
+
+def shortenings(word: str) -> set[str]:
+    return {word[:n] + word[n + 1 :] for n in range(len(word) + 1)}
+
+
+class Speller:
+    """Finds the name that differs from a given one in case, in its separators, or by one typo."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.by_outline: dict[str, list[str]] = defaultdict(list)
+        # Page 12 is no typo for page 13, so names are only compared if their digits are the same.
+        self.by_digits: dict[str, list[str]] = defaultdict(list)
+        self.typos = functools.cache(self.index_typos)
+        for name in names:
+            self.by_outline[self.outline(name)].append(name)
+            self.by_digits[re.sub(r"\D+", "", name)].append(name)
+
+    @staticmethod
+    def outline(name: str) -> str:
+        return re.sub(r"[-_ ]+", "-", unquote(name).lower())
+
+    def index_typos(self, digits: str) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for name in self.by_digits[digits]:
+            for shorter in shortenings(name.lower()[:200]):
+                index[shorter].append(name)
+        return index
+
+    def respelling(self, name: str) -> str | None:
+        return only(self.by_outline.get(self.outline(name), ()))
+
+    def correction(self, name: str) -> str | None:
+        word = name.lower()
+        if not SHORTEST_TYPO <= len(posixpath.splitext(word)[0]) <= 200:
+            return None
+        index = self.typos(re.sub(r"\D+", "", name))
+        near = {other for shorter in shortenings(word) for other in index.get(shorter, ())[:9]}
+        return only(other for other in near if one_edit_apart(word, other.lower()))
+
+
+class Hinter:
+    """Names what a dead link probably meant, from what is known to be alive."""
+
+    def __init__(self, findings: Findings) -> None:
+        self.findings, self.tree = findings, findings.tree
+        self.anchor_speller = functools.cache(Speller)
+        self.name_speller = functools.cache(lambda folder: Speller(self.children[folder]))
+
+    @functools.cached_property
+    def alive(self) -> set[str]:
+        chains = (v.chain for v in self.findings.visits.values() if v.chain)
+        ends = {c.end for c in chains if c.response.status == 200 and "?" not in c.end}
+        web = {end for end in ends if end[0] != "/" and self.findings.scope.is_internal(end)}
+        for result in self.findings.results:
+            if result.status == 404 and result.link.startswith("/"):
+                with contextlib.suppress(OSError):  # Asking has its directories listed.
+                    self.tree.is_directory(result.link.removesuffix(LISTING))
+        files = (
+            directory + name + "/" * is_directory
+            for directory, names in self.tree.listings.items()
+            for name, is_directory in names.items()
+        )
+        return {*web, *files, *(end for end in ends if end[0] == "/")} - {
+            result.link for result in self.findings.results if result.verdict == "broken"
+        }
+
+    def grouped(self, key: Callable[[str], str]) -> dict[str, list[str]]:
+        groups = defaultdict(list)
+        for link in self.alive:
+            groups[key(link)].append(link)
+        return groups
+
+    @functools.cached_property
+    def by_lower_case(self) -> dict[str, list[str]]:
+        return self.grouped(lambda link: re.sub(PAGE_ENDINGS, "", link.lower()).rstrip("/"))
+
+    @functools.cached_property
+    def by_name(self) -> dict[str, list[str]]:
+        return self.grouped(lambda link: site_of(link) + link[link.rfind("/") :])
+
+    @functools.cached_property
+    def children(self) -> dict[str, list[str]]:
+        groups = self.grouped(parent_of).items()
+        return defaultdict(list, {top: [link[len(top) :] for link in all_] for top, all_ in groups})
+
+    @functools.cached_property
+    def lost_from_root(self) -> set[str]:
+        """The links that were written from the root, if not one of them is alive."""
+        pages = self.findings.pages.values()
+        links = {link.partition("#")[0] for page in pages for link in page.rooted}
+        return links if self.alive.isdisjoint(link for link in links if link[-1] != "/") else set()
+
+    def hint(self, result: Result) -> str | None:
+        if result.reason == "anchor":
+            return self.anchor_hint(result.link)
+        if result.status in (404, 410) and result.internal and not result.redirects:
+            return None if "?" in result.link else self.file_hint(result.link)
+        return None
+
+    def anchor_hint(self, link: str) -> str | None:
+        page, name = self.findings.visit_of(link).page, unquote(link.partition("#")[2])
+        speller = self.anchor_speller(page.anchors if page else frozenset())
+        anchor = speller.respelling(name) or speller.correction(name)
+        return "#" + one_word(anchor) if anchor else None
+
+    def file_hint(self, link: str) -> str | None:
+        bare, folder = link.removesuffix("/"), parent_of(link)
+        if link[0] == "/" and bare + ".html" in self.alive:
+            return f"{self.tree.shown(bare + '.html')}, with --pretty-urls"
+        if link in self.lost_from_root and (hint := self.root_hint(link)):
+            return hint
+        speller, name = self.name_speller(folder), link[len(folder) :]
+        similar = self.by_lower_case.get(re.sub(PAGE_ENDINGS, "", bare.lower()), ())
+        sibling = speller.respelling(name) or speller.correction(name)
+        found = only(other for other in similar if other.removesuffix("/") != bare)
+        found = found or self.moved(link) or (sibling and folder + sibling)
+        return self.tree.shown(found) if found else None
+
+    def moved(self, link: str) -> str | None:
+        name = link[link.rfind("/") :]
+        namesakes = self.by_name.get(site_of(link) + name, ())
+        generic = re.match(r"(?i)/(?:index|readme|default)\b|/\W*$", name)
+        return namesakes[0] if len(namesakes) == 1 and not generic else None
+
+    def root_hint(self, link: str) -> str | None:
+        root = self.tree.root or next(filter(link.startswith, self.tree.directories), None)
+        if not root:
+            return None
+        path, namesakes = link[len(root) - 1 :], self.by_name.get(link[link.rfind("/") :], ())
+        found = only(other for other in namesakes[:100] if other.endswith(path))
+        if not found and os.path.exists(file_path(parent_of(root) + path[1:])):
+            found = parent_of(root) + path[1:]
+        if not found:
+            return None
+        other_root = self.tree.shown(found[: len(found) - len(path) + 1])
+        return f"{self.tree.shown(found)}, with --root {other_root}"
+
+
+# == Report ========================================================================================
+
+VERDICTS = "ok", "broken", "unverified", "skipped"
+# The options that change each reason for leaving a link unverified or skipped.
+REMEDIES = {
+    "rate-limit": "--delay",
+    "refused": "--accept",
+    "login": "--cookies",
+    "too-large": "--max-page-size",
+    "trap": "--exclude",
+    "host-down": "--timeout",
+    "excluded": "--exclude, --include, --ignore",
+    "robots": "--robots, --external",
+    "baseline": "--baseline",
+    "scheme": "not http or https",
+}
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count} {noun if count == 1 else plural or noun + 's'}"
+
+
+class Report:
+    """The outcome of a run. Every format is a function of this, and it alone says pass or fail."""
+
+    def __init__(self, findings: Findings, targets: Sequence[str], seconds: float) -> None:
+        self._findings, self.options = findings, findings.options
+        self.targets, self.seconds = targets, seconds
+        self.results = findings.results
+        self.complete = not findings.stopped
+        self.orphans = findings.orphans() if self.options.sitemap else None
+        self.fixed: list[str] | None = None
+        self.trend: list[PastRun] = []
+        self.problems = [result for result in self.results if result.is_problem or result.fails]
+        self.passes_anyway = False  # Today's problems have been written to a baseline.
+
+    def __repr__(self) -> str:
+        return f"<Report {self.summary}>"
+
+    @functools.cached_property
+    def pages(self) -> dict[str, Result]:
+        return {result.url: result for result in self.results}
+
+    @functools.cached_property
+    def error_pages(self) -> dict[str, Result]:
+        return {result.url: result for result in self.problems if result.verdict == "broken"}
+
+    @functools.cached_property
+    def summary(self) -> dict[str, int]:
+        counts = Counter(result.verdict for result in self.results)
+        return {"total": len(self.results), **{verdict: counts[verdict] for verdict in VERDICTS}}
+
+    @functools.cached_property
+    def shortfall(self) -> str | None:
+        """Why the job was not done in full."""
+        if stopped := self._findings.stopped:
+            return f"{stopped}; {counted(self._findings.unchecked, 'link')} left unchecked"
+        for result in self.results:
+            if result.start and result.verdict in ("unverified", "skipped"):
+                return f"the start URL {result.url} is {result.verdict} ({result.reason})"
+        return None
+
+    @property
+    def exit_status(self) -> int:
+        return 2 if self.shortfall else int(any(result.fails for result in self.problems))
+
+    @property
+    def is_ok(self) -> bool:
+        return self.exit_status == 0
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.fixed) or any(result.new for result in self.problems)
+
+    @property
+    def is_due(self) -> bool:
+        """Whether --when asks for this report."""
+        if self.options.when == "always" or self.shortfall:
+            return True
+        if self.options.when == "change":
+            return self.has_news
+        return not self.is_ok or self.summary["broken"] > 0
+
+    def listed(self) -> list[Result]:
+        """Return the results that --report-type asks for."""
+        return {"all": self.results, "errors": self.problems, "summary": []}[
+            self.options.report_type
+        ]
+
+    def with_sources(self, results: list[Result]) -> list[Result]:
+        self._findings.locate(results)
+        return results
+
+    def statistics(self) -> list[str]:
+        checked = [result for result in self.results if result.verdict != "skipped"]
+        internal = sum(result.internal for result in checked)
+        silent = sum(not result.status for result in self.error_pages.values())
+        lines = [
+            f"Checked {len(checked)} total links in {self.seconds:.2f} seconds.",
+            f"{internal} internal, {len(checked) - internal} external.",
+            f"{silent} network/parsing errors, {self.summary['broken'] - silent} link errors.",
+        ]
+        if omissions := "; ".join(self.omissions()):
+            lines.append(omissions[0].upper() + omissions[1:] + ".")
+        if self.fixed is not None:
+            new = sum(bool(result.new) for result in self.problems)
+            lines.append(
+                f"{new} new, {len(self.problems) - new} as before, {len(self.fixed)} fixed."
+            )
+        return lines
+
+    def omissions(self) -> Iterator[str]:
+        """Say what was left out, and which option changes that."""
+        left_out = (r for r in self.results if r.verdict in ("unverified", "skipped"))
+        counts = Counter((r.verdict, r.reason, remedy_for(r)) for r in left_out)
+        for (verdict, reason, remedy), count in sorted(counts.items(), reverse=True):
+            yield f"{count} {verdict} ({reason}: {remedy})"
+        if timeouts := sum(result.reason == "timeout" for result in self.problems):
+            yield f"{timeouts} timed out after {self.options.timeout:g} s (--timeout)"
+        if unfollowed := self._findings.unfollowed():
+            options = self.options
+            limits = {"--depth": options.depth is not None, "--within": options.within}
+            remedy = ", ".join(name for name, given in limits.items() if given) or "-r"
+            yield f"{counted(unfollowed, 'page')} not followed ({remedy})"
+        yield from (f"{url} is no XML sitemap" for url in self._findings.unread_sitemaps())
+        yield from sorted(self._findings.notes)
+
+
+def remedy_for(result: Result) -> str:
+    if result.reason != "ignored":
+        return REMEDIES[result.reason or ""]
+    if result.link.startswith(UNROOTED):
+        return "--root"
+    return "--internal" if result.internal and not result.redirects else "--external"
+
+
+# == History =======================================================================================
+
+# The options that decide which links a run meets.
+REACH_OPTIONS = (
+    "internal", "external", "depth", "accepted_hosts", "within", "ignore", "exclude", "include",
+    "types", "anchors", "strict", "sitemap", "robots", "no_redirects", "root", "site_url",
+)  # fmt: skip
+
+
+def timestamp(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+class History:
+    """Compares a run with the last complete one over the same targets."""
+
+    def __init__(self, store: Store, findings: Findings, report: Report) -> None:
+        self.store, self.findings, self.report = store, findings, report
+        settings = [getattr(report.options, name) for name in REACH_OPTIONS]
+        self.reach = hashlib.sha256(os.fsencode(repr(settings))).hexdigest()[:16]
+        counts = (report.summary[name] for name in ("total", "broken", "unverified"))
+        self.run = PastRun(time.time(), *counts)
+        self.problems: list[Problem] = []
+
+    def annotate(self) -> None:
+        report, past = self.report, {p.link: p for p in self.store.past_problems()}
+        for result in report.problems:
+            before = past.pop(result.link, None)
+            result.new = not before
+            result.since = before.since if before else timestamp(self.run.started)
+            pages = "\n".join({source.page for source in result.sources})
+            problem = result.url, result.link, result.since, self.run.started, self.reach, pages
+            self.problems.append(Problem(*problem))
+        fixed = {link for link, problem in past.items() if self.is_fixed(problem)}
+        self.problems += [problem for link, problem in past.items() if link not in fixed]
+        report.fixed = sorted(past[link].url for link in fixed)
+        report.trend = [*self.store.past_runs(), self.run][-RUNS_KEPT:]
+
+    def is_fixed(self, problem: Problem) -> bool:
+        """A problem that this run could not have seen is neither fixed nor forgotten."""
+        url, _, fragment = problem.link.partition("#")
+        visit = self.findings.visits.get(url)
+        alive = visit and visit.result and visit.result.verdict == "ok"
+        if visit and not fragment:
+            return bool(alive)
+        if visit and alive and visit.page and not lacks_anchor(visit.page, fragment):
+            return True
+        if any(problem.link in depths for depths in self.findings.depths):
+            return False
+        comparable = not self.report.shortfall and problem.reach == self.reach
+        return comparable and (self.saw_all or self.pages_read >= set(problem.pages.split("\n")))
+
+    @functools.cached_property
+    def pages_read(self) -> set[str]:
+        return set(map(self.findings.tree.shown_page, self.findings.pages))
+
+    @functools.cached_property
+    def saw_all(self) -> bool:
+        """Whether a page that was not read must be unlinked now, not just behind a failure."""
+        internal = (r for r in self.report.problems if r.internal and r.reason != "anchor")
+        return all(r.status in (404, 410) and not (r.start or r.new) for r in internal)
+
+    def save(self) -> None:
+        if not self.report.shortfall:
+            self.store.finish(self.run, self.problems)
+
+
+# == Formats =======================================================================================
+
+FEW_PLACES = 5
+
+
+def status_line(result: Result, report_type: str) -> str | None:
+    """Return a result's line in the `lines` format, if it has one."""
+    if report_type == "summary" or result.verdict == "skipped":
+        return None
+    if result.reason == "anchor":
+        return f"anchor: {result.url}"
+    bad_status = result.is_problem and result.label.isdigit()
+    if bad_status or (result.status and report_type == "all"):
+        return f"{result.status}: {result.url}"
+    return None
+
+
+def remarks(result: Result) -> list[str]:
+    """Return what a person should know beside a result's label and URL."""
+    said = [result.detail] if result.detail else []
+    if result.verdict == "unverified":
+        said.append(
+            "unverified" if result.label == result.reason else f"unverified: {result.reason}"
+        )
+    if result.redirects and (result.is_problem or not result.has_moved):
+        said.append(f"redirects to {result.redirects[-1].url}")
+    if result.hint:
+        said.append(f"did you mean {result.hint}?")
+    if result.since:
+        said.append("new" if result.new else f"since {result.since[:10]}")
+    return said
+
+
+def headline(result: Result) -> str:
+    moved = f" -> {result.redirects[-1].url}" if result.has_moved and result.redirects else ""
+    said = "; ".join(remarks(result))
+    return f"{result.label} {result.url}{moved}" + (f" ({said})" if said else "")
+
+
+def place(source: Source) -> str:
+    return f"{source.page}:{source.line}:{source.column}"
+
+
+def more_places(result: Result) -> str:
+    rest = len(result.sources) - FEW_PLACES
+    return f"and {counted(rest, 'more place')}" if rest > 0 else ""
+
+
+def places_to_fix(report: Report) -> Iterator[str]:
+    """Yield lines in the form that editors know from compilers."""
+    for result in report.problems if report.options.report_type != "summary" else ():
+        title = headline(result)
+        for source in result.sources[:FEW_PLACES]:
+            yield f"{place(source)}: {title}"
+            if source.html:
+                yield f"    {source.html}"
+        if more := more_places(result):
+            yield f"    ... {more}"
+    yield from (f"orphan: {url}" for url in report.orphans or ())
+    yield from (f"fixed: {url}" for url in report.fixed or ())
+
+
+def group_of(result: Result) -> str:
+    return "redirected" if result.has_moved else result.verdict
+
+
+def groups(results: Iterable[Result]) -> dict[str, list[Result]]:
+    names = "broken", "unverified", "redirected", "skipped", "ok"
+    grouped: dict[str, list[Result]] = {name: [] for name in names}
+    for result in results:
+        grouped[group_of(result)].append(result)
+    return {name: members for name, members in grouped.items() if members}
+
+
+def url_lists(report: Report) -> dict[str, list[str]]:
+    lists = {"Fixed": report.fixed, "Orphan pages": report.orphans}
+    wanted = report.options.report_type != "summary"
+    return {title: urls for title, urls in lists.items() if urls and wanted}
+
+
+def closing_lines(report: Report) -> list[str]:
+    return report.statistics() + ([f"Incomplete: {report.shortfall}."] if report.shortfall else [])
+
+
+def outcome(report: Report) -> str:
+    summary = report.summary
+    words = counted(summary["broken"], "broken link") if summary["broken"] else "No broken links"
+    words += f", {summary['unverified']} unverified" if summary["unverified"] else ""
+    return words + (" (incomplete)" if report.shortfall else "")
+
+
+def subject_of(report: Report) -> str:
+    first, *others = report.targets
+    return printable(first) + (f" and {len(others)} more" if others else "")
+
+
+def needing_places(report: Report) -> list[Result]:
+    return report.with_sources([r for r in report.listed() if r.is_problem or r.has_moved])
+
+
+def as_lines(report: Report) -> Iterator[str]:
+    return filter(None, (status_line(r, report.options.report_type) for r in report.listed()))
+
+
+def as_plain(report: Report) -> Iterator[str]:
+    placed = set(needing_places(report))
+    for name, results in groups(report.listed()).items():
+        yield f"{name.title()} ({len(results)})"
+        for result in results:
+            yield f"  {headline(result)}"
+            for source in result.sources if result in placed else ():
+                yield f"      {place(source)}" + (f'  "{source.text}"' if source.text else "")
+                if source.html:
+                    yield f"          {source.html}"
+        yield ""
+    for title, urls in url_lists(report).items():
+        yield from [f"{title} ({len(urls)})", *(f"  {url}" for url in urls), ""]
+    yield from closing_lines(report)
+
+
+def json_fields(result: Result) -> dict[str, object]:
+    names = "url", "verdict", "reason", "status", "internal", "depth", "hint"
+    fields: dict[str, object] = {name: getattr(result, name) for name in names}
+    fields["detail"] = result.detail or None
+    if result.since:
+        fields.update(new=result.new, since=result.since)
+    fields["redirects"] = [hop._asdict() for hop in result.redirects]
+    fields["sources"] = [dict(zip(s._fields, s if s.html else s[:-1])) for s in result.sources]
+    return fields
+
+
+def as_json(report: Report) -> Iterator[str]:
+    """Each result has a line of its own, for grep and diff."""
+    import json
+
+    encode = json.JSONEncoder(ensure_ascii=False).encode
+    head = {"version": 1, "complete": not report.shortfall, "summary": report.summary}
+    extras = {"incomplete": report.shortfall, "orphans": report.orphans, "fixed": report.fixed}
+    head.update({name: value for name, value in extras.items() if value is not None})
+    results = report.with_sources(report.listed())
+    yield encode(head)[:-1] + ', "results": ['
+    for result in results:
+        yield encode(json_fields(result)) + ("" if result is results[-1] else ",")
+    yield "]}"
+
+
+def as_csv(report: Report) -> Iterator[str]:
+    """One row for each occurrence."""
+    import csv
+
+    def cell(value: object) -> object:
+        """A spreadsheet would run a cell that starts like a formula."""
+        return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@")) else value
+
+    rows = io.StringIO()
+    writer = csv.writer(rows, lineterminator="\n")
+    columns = "url", "verdict", "reason", "status", "final_url", "hint", "new", "since"
+    writer.writerow([*columns, *Source._fields])
+    for r in report.with_sources(report.listed()):
+        final, new = r.redirects[-1].url if r.redirects else None, r.since and str(r.new).lower()
+        cells = [*map(cell, (r.url, r.verdict, r.reason, r.status, final, r.hint, new, r.since))]
+        places: Sequence[Sequence[object]] = r.sources or [[""] * len(Source._fields)]
+        writer.writerows([*cells, *map(cell, source)] for source in places)
+    writer.writerows([cell(url), "fixed", *[""] * 12] for url in url_lists(report).get("Fixed", ()))
+    yield rows.getvalue().removesuffix("\n")
+
+
+def as_junit(report: Report) -> Iterator[str]:
+    """The run itself is a test case too, so the suite is never empty and never falsely green."""
+    results, placed = report.listed(), set(needing_places(report))
+    unlisted_failure = not results and report.exit_status == 1
+    failures = sum(result.fails for result in results) + unlisted_failure
+    skipped = sum(result.verdict != "ok" and not result.fails for result in results)
+    counts = (
+        f'tests="{len(results) + 1}" failures="{failures}" errors="{int(bool(report.shortfall))}"'
+    )
+    yield f'<?xml version="1.0" encoding="UTF-8"?>\n<testsuites {counts}>'
+    yield f'<testsuite name="linkcheck" {counts} skipped="{skipped}" time="{report.seconds:.2f}">'
+    element = "error" if report.shortfall else "failure" if unlisted_failure else ""
+    yield junit_case("run", subject_of(report), element, report.shortfall or outcome(report))
+    for result in results:
+        element = "failure" if result.fails else "skipped" if result.verdict != "ok" else ""
+        sources = result.sources if result in placed else ()
+        places = "\n".join(f"{place(s)} {s.html or s.text}".rstrip() for s in sources)
+        kind = "internal" if result.internal else "external"
+        yield junit_case(kind, result.url, element, headline(result), places)
+    yield f"<system-out>{html.escape(' '.join(closing_lines(report)))}</system-out>"
+    yield "</testsuite>\n</testsuites>"
+
+
+def junit_case(kind: str, name: str, element: str, message: str, text: str = "") -> str:
+    inner = (
+        element and f'<{element} message="{html.escape(message)}">{html.escape(text)}</{element}>'
+    )
+    return f'<testcase classname="linkcheck.{kind}" name="{html.escape(name)}">{inner}</testcase>'
+
+
+def as_github(report: Report) -> Iterator[str]:
+    """Workflow commands. Only a place in a file can be pinned to the code."""
+
+    def command(level: str, message: str, **properties: object) -> str:
+        message = message.replace("%", "%25").replace("##[", "## [")  # The older command syntax.
+        settings = (
+            f"{k}={re.sub('[%:,]', lambda m: quote(m[0]), str(v))}" for k, v in properties.items()
+        )
+        return f"::{level} {','.join(settings)}::{message}"
+
+    for result in needing_places(report):
+        level = "error" if result.fails else "warning" if result.is_problem else "notice"
+        title, message = f"{group_of(result).title()} link", headline(result)
+        if not result.sources:
+            yield command(level, message, title=title)
+        for source in result.sources:
+            text = f"{message} {source.html}" if source.html else message
+            if source.page.startswith(WEB):
+                yield command(level, f"{text} on {place(source)}", title=title)
+            else:
+                file = posixpath.normpath(source.page)
+                yield command(
+                    level, text, file=file, line=source.line, col=source.column, title=title
+                )
+    if report.shortfall:
+        yield command("error", report.shortfall, title="Incomplete")
+    elif report.options.report_type == "summary":
+        yield command("notice" if report.is_ok else "error", outcome(report), title="linkcheck")
+
+
+def code_span(text: str) -> str:
+    """Within a code span nothing is markup, an emoji, a mention or a link."""
+    if "`" not in text:
+        return f"`{text}`"
+    fence = "`" * (1 + max(map(len, re.findall("`+", text))))
+    return f"{fence} {text} {fence}"
+
+
+def as_markdown(report: Report) -> Iterator[str]:
+    placed = set(needing_places(report))
+    yield f"# {outcome(report)}: {code_span(subject_of(report))}\n"
+    yield from (f"    {line}" for line in closing_lines(report))
+    for name, results in groups(report.listed()).items():
+        yield f"\n## {name.title()} ({len(results)})\n"
+        for result in results:
+            yield f"- {code_span(headline(result))}"
+            for source in result.sources[:FEW_PLACES] if result in placed else ():
+                parts = filter(None, (place(source), source.text, source.html))
+                yield "  - " + " ".join(map(code_span, parts))
+            if result in placed and (more := more_places(result)):
+                yield f"  - {more}"
+    for title, urls in url_lists(report).items():
+        yield f"\n## {title} ({len(urls)})\n"
+        yield from (f"- {code_span(url)}" for url in urls)
+
+
+# == Review page ===================================================================================
+
+REVIEW_STYLE = """
+:root { color-scheme: light dark; --page: #f6f7f9; --card: #fff; --ink: #1c2128; --dim: #59636e;
+  --line: #d8dee4; --link: #0b5cad; --broken: #c4262e; --unverified: #946200;
+  --redirected: #0b5cad; --skipped: #6b7480; --ok: #1a7f37 }
+@media (prefers-color-scheme: dark) { :root { --page: #0f1318; --card: #181d24; --ink: #e6eaf0;
+  --dim: #9aa4b0; --line: #303842; --link: #79b8ff; --broken: #ff7b72; --unverified: #e3b341;
+  --redirected: #79b8ff; --skipped: #9aa4b0; --ok: #56d364 } }
+* { box-sizing: border-box } [hidden] { display: none !important }
+body { margin: 0 auto; max-width: 72rem; padding: 1rem; background: var(--page); color: var(--ink);
+  font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere }
+h1 { margin: .5rem 0 0; font-size: 1.7rem } h2 { font-size: 1.2rem; margin: 1.5rem 0 .5rem }
+h3 { margin: 0 0 .5rem; font-size: 1rem } p { margin: .2rem 0 } a { color: var(--link) }
+small, .dim { color: var(--dim) } code { display: block; color: var(--dim) }
+.broken { --tone: var(--broken) } .unverified { --tone: var(--unverified) }
+.ok, .fixed { --tone: var(--ok) } .orphan { --tone: var(--skipped) }
+.redirected { --tone: var(--redirected) } .skipped { --tone: var(--skipped) }
+nav, .panels { display: grid; gap: .75rem; margin: 1rem 0 }
+nav { grid-template-columns: repeat(auto-fit, minmax(6.5rem, 1fr)) }
+.panels { grid-template-columns: repeat(auto-fit, minmax(16rem, 1fr)) }
+nav a, .panel, article { background: var(--card); border: 1px solid var(--line); border-radius: 6px;
+  padding: .6rem .8rem; color: inherit; text-decoration: none }
+nav b { display: block; font-size: 1.6rem; color: var(--tone) }
+.bar { display: flex; justify-content: space-between; gap: 1rem; font-size: .9rem }
+.bar b { flex: none } .panel i { display: block; height: 5px; min-width: 3px; margin-bottom: .4rem;
+  border-radius: 3px; background: var(--tone, var(--broken)) }
+.trend { display: flex; align-items: end; gap: 2px; height: 6rem }
+.trend i { flex: 1; max-width: 1.5rem; min-height: 2px; margin: 0 }
+form { position: sticky; top: 0; z-index: 1; display: flex; gap: .5rem; padding: .5rem 0;
+  background: var(--page) } section { scroll-margin-top: 4rem }
+input, select, button { font: inherit; padding: .4rem .6rem } input { flex: 1; min-width: 0 }
+article { margin: .4rem 0; border-left: 4px solid var(--tone) }
+article b { color: var(--tone); margin-right: .3rem } ul { margin: .2rem 0; padding-left: 1.2rem }
+summary { cursor: pointer; color: var(--dim) }
+.rows > div { content-visibility: auto; contain-intrinsic-size: auto 8000px }
+"""
+REVIEW_SCRIPT = """
+const form = document.querySelector("form"), { filter, order } = form.elements, STEP = 100;
+const byText = key => (a, b) => (key(a) > key(b)) - (key(a) < key(b));
+const orders = {
+  url: () => 0,
+  places: (a, b) => b.node.dataset.places - a.node.dataset.places,
+  status: byText(row => row.node.querySelector("b").textContent),
+  page: byText(row => row.node.querySelector("li")?.textContent ?? ""),
+};
+const views = [...document.querySelectorAll("section")].map(section => {
+  const rows = [...section.querySelectorAll("article")].map(node => ({ node }));
+  const more = section.appendChild(document.createElement("button"));
+  const view = { section, rows, more, limit: STEP };
+  more.onclick = () => { view.limit *= 4; show(view); };
+  return view;
+});
+function show({ section, rows, more, limit }) {
+  const words = filter.value.toLowerCase().split(" ").filter(Boolean);
+  const text = row => row.text ??= row.node.textContent.toLowerCase();
+  const kept = rows.filter(row => words.every(word => text(row).includes(word)));
+  kept.sort(orders[order.value]);
+  section.querySelector(".rows").replaceChildren(...kept.slice(0, limit).map(row => row.node));
+  section.querySelector("h2 small").textContent =
+    words.length ? `${kept.length} of ${rows.length}` : rows.length;
+  more.hidden = kept.length <= limit;
+  more.textContent = `Show more (${kept.length - limit} left)`;
+}
+form.oninput = () => views.forEach(show);
+form.onsubmit = event => event.preventDefault();
+form.hidden = false;
+views.forEach(show);
+"""
+REVIEW_FORM = """<form hidden>
+<input name="filter" type="search" placeholder="Filter by URL, page or status" aria-label="Filter">
+<select name="order" aria-label="Sort"><option value="url">By URL<option value="status">By status
+<option value="page">By page<option value="places">Most places</select></form>"""
+
+
+def hyperlink(url: str) -> str:
+    text = html.escape(url)
+    return f'<a href="{text}">{text}</a>' if url.startswith(WEB) else text
+
+
+def review_head(report: Report) -> str:
+    script_hash = base64.b64encode(hashlib.sha256(REVIEW_SCRIPT.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{script_hash}'"
+    title, subject = outcome(report), html.escape(subject_of(report))
+    statistics = "".join(f"<p>{html.escape(line)}</p>" for line in closing_lines(report))
+    return f"""<!doctype html>
+<html lang="en"><meta charset="utf-8"><title>{title}: {subject}</title>
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="referrer" content="no-referrer">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<style>{REVIEW_STYLE}</style>
+<h1>{title}</h1><p>{subject}</p><div class="dim">{statistics}</div>"""
+
+
+def bar_chart(title: str, counts: Counter[tuple[str, str]]) -> str:
+    """Chart the largest counts. Each is keyed by its name and the class that colours it."""
+    top = sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:8]
+    bars = "".join(
+        f'<div class="bar"><span>{html.escape(name)}</span><b>{count}</b></div>'
+        f'<i class="{tone}" style="width:{count / top[0][1]:.0%}"></i>'
+        for (name, tone), count in top
+    )
+    return bars and f'<div class="panel"><h3>{title}</h3>{bars}</div>'
+
+
+def trend_chart(runs: list[PastRun]) -> str:
+    if len(runs) < 2:
+        return ""
+    most = max(run.broken for run in runs) or 1
+    bars = "".join(
+        f'<i class="{"broken" if run.broken else "ok"}" style="height:{run.broken / most:.0%}"'
+        f' title="{timestamp(run.started)}: {run.broken} broken of {run.total}"></i>'
+        for run in runs
+    )
+    caption = f"{runs[0].broken} on {timestamp(runs[0].started)[:10]}, {runs[-1].broken} now"
+    chart = f'<div class="trend">{bars}</div><small>{caption}</small>'
+    return f'<div class="panel"><h3>Broken links, last {len(runs)} runs</h3>{chart}</div>'
+
+
+def dashboard(report: Report, grouped: dict[str, list[Result]], views: Collection[str]) -> str:
+    tiles = "".join(
+        f'<a class="{name}"{f" href=#{name}" * (name in views)}><b>{len(results)}</b>{name}</a>'
+        for name, results in grouped.items()
+    )
+    checked = (result for result in report.results if result.verdict != "skipped")
+    broken = grouped.get("broken", []) if views else []
+    pages = Counter((page, "broken") for r in broken for page in {s.page for s in r.sources})
+    hosts = Counter((site_of(r.url), "broken") for r in broken if site_of(r.url))
+    panels = [
+        bar_chart("Statuses", Counter((r.label, r.verdict) for r in checked)),
+        bar_chart("Pages with most broken links", pages),
+        bar_chart("Hosts with most broken links", hosts),
+        trend_chart(report.trend),
+    ]
+    return f'<nav>{tiles}</nav><div class="panels">{"".join(panels)}</div>'
+
+
+def review_place(source: Source) -> str:
+    text = source.text and f" <q>{html.escape(source.text)}</q>"
+    written = f"<code>{html.escape(source.html)}</code>" if source.html else ""
+    where = f"line {source.line}, column {source.column}"
+    return f"<li>{hyperlink(source.page)} <small>{where}</small>{text}{written}</li>"
+
+
+def review_row(result: Result) -> str:
+    sources = result.sources if result.verdict != "ok" or result.redirects else []
+    hops = "".join(
+        f" <small>{hop.status} &rarr;</small> {hyperlink(hop.url)}" for hop in result.redirects
+    )
+    said = "; ".join(remark for remark in remarks(result) if not remark.startswith("redirects"))
+    parts = [f"<p><b>{result.label}</b> {hyperlink(result.url)}{hops}</p>"]
+    parts += [f'<p class="dim">{html.escape(said)}</p>'] if said else []
+    parts += ["<ul>", *map(review_place, sources[:FEW_PLACES]), "</ul>"] if sources else []
+    if len(sources) > FEW_PLACES and (result.is_problem or result.has_moved):
+        rest = "".join(map(review_place, sources[FEW_PLACES:]))
+        parts += [f"<details><summary>{more_places(result)}</summary><ul>{rest}</ul></details>"]
+    elif len(sources) > FEW_PLACES:
+        parts += [f'<p class="dim">{more_places(result)}</p>']
+    return f'<article data-places="{len(sources)}">{"".join(parts)}</article>'
+
+
+def review_section(name: str, title: str, rows: list[str]) -> Iterator[str]:
+    yield f'<section id="{name}" class="{name}"><h2>{title} <small>{len(rows)}</small></h2>'
+    yield '<div class="rows">'
+    for start in range(0, len(rows), 100):  # A browser lays out only the groups that are in sight.
+        yield from ["<div>", *rows[start : start + 100], "</div>"]
+    yield "</div></section>"
+
+
+def as_html(report: Report) -> Iterator[str]:
+    grouped, report_type = groups(report.results), report.options.report_type
+    views = [name for name in grouped if report_type == "all" or name != "ok"]
+    views = [] if report_type == "summary" else views
+    if views:
+        report.with_sources([r for r in report.results if r.verdict != "ok" or r.redirects])
+    yield from [review_head(report), dashboard(report, grouped, views), REVIEW_FORM * bool(views)]
+    for name in views:
+        yield from review_section(name, name.title(), [*map(review_row, grouped[name])])
+    for title, urls in url_lists(report).items():
+        rows = [f"<article><p><b></b>{hyperlink(url)}</p></article>" for url in urls]
+        yield from review_section(f"{title.split()[0].lower()}", title, rows)
+    yield f"<script>{REVIEW_SCRIPT}</script></html>" if views else "</html>"
+
+
+# == E-mail ========================================================================================
+
+SMTP_TIMEOUT = 60
+IMPLICIT_TLS_PORT = 465
+
+
+def compose(report: Report) -> EmailMessage:
+    from email.message import EmailMessage
+    from email.utils import formatdate, make_msgid
+
+    options, message = report.options, EmailMessage()
+    message["From"] = options.from_ or f"linkcheck@{socket.gethostname()}"
+    message["To"] = ", ".join(options.address)
+    message["Subject"] = options.subject or f"{outcome(report)}: {subject_of(report)}"
+    message["Date"] = formatdate(localtime=True)
+    message["Message-ID"] = make_msgid(domain=socket.gethostname())
+    message["Auto-Submitted"] = "auto-generated"
+    message.set_content("\n".join(as_plain(report)), cte="quoted-printable")
+    # Mail programs run no script, and spam filters take one amiss.
+    page = (part for part in as_html(report) if not part.startswith(("<script>", "<form")))
+    message.add_alternative("\n".join(page), subtype="html", cte="quoted-printable")
+    return message
+
+
+def send_mail(report: Report) -> None:
+    import smtplib
+
+    options = report.options
+    port = options.port or (587 if options.tls else 25)
+    context = tls_context(options.ca_file, None, insecure=False) if options.tls else None
+    connect: Callable[..., smtplib.SMTP] = smtplib.SMTP
+    if context and port == IMPLICIT_TLS_PORT:
+        connect, context = functools.partial(smtplib.SMTP_SSL, context=context), None
+    try:
+        with connect(options.smtp, port, socket.gethostname(), timeout=SMTP_TIMEOUT) as server:
+            if context:
+                server.starttls(context=context)
+            if options.smtp_username:
+                server.login(options.smtp_username, options.smtp_password or "")
+            if refused := server.send_message(compose(report)):
+                raise smtplib.SMTPRecipientsRefused(refused)
+    except (OSError, UnicodeError) as error:
+        raise UsageError(
+            f"cannot mail through {options.smtp}:{port}: {mail_trouble(error)}"
+        ) from None
+
+
+def mail_trouble(error: Exception) -> str:
+    if isinstance(error, UnicodeError):  # Its message would quote a part of the password.
+        return "the server's name and the login must be ASCII"
+    if refused := getattr(error, "recipients", None):
+        return f"it refused {', '.join(refused)}"
+    said = getattr(error, "smtp_error", None)
+    return printable(said.decode(errors="replace") if isinstance(said, bytes) else str(error))
+
+
+# == Runs ==========================================================================================
+
+FORMATS: dict[str, Callable[[Report], Iterator[str]]] = dict(
+    zip(
+        FORMAT_NAMES,
+        (as_lines, as_plain, as_json, as_csv, as_junit, as_github, as_markdown, as_html),
+    )
+)
+FORMAT_OF_EXTENSION = {
+    ".txt": "plain",
+    ".json": "json",
+    ".csv": "csv",
+    ".xml": "junit",
+    ".md": "markdown",
+    ".html": "html",
+    ".htm": "html",
+}
+
+
+def format_of(options: Options) -> str:
+    extension = os.path.splitext(options.output or "")[1].lower()
+    fallback = "plain" if options.address else "lines"
+    return options.format or FORMAT_OF_EXTENSION.get(extension, fallback)
+
+
+def encoded(lines: Iterable[str], options: Options) -> bytes:
+    text = "".join([f"{line}\n" for line in lines]).replace("\n", NEWLINES[options.newline])
+    return text.encode(errors="replace")
+
+
+def render(report: Report) -> bytes:
+    return encoded(FORMATS[format_of(report.options)](report), report.options)
+
+
+def log_file_handler(path: str, keep: int) -> logging.Handler:
+    from logging.handlers import RotatingFileHandler
+
+    with failing_as(f"cannot write the log {path}"):
+        handler = RotatingFileHandler(path, backupCount=keep, encoding="utf-8")
+        if keep and os.path.getsize(path):
+            handler.doRollover()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    return handler
+
+
+class Run(contextlib.ExitStack):
+    """One run. All that can be wrong with its options and outputs is found before any request."""
+
+    def __init__(self, typed: Iterable[str], options: Options) -> None:
+        super().__init__()
+        self.options, self.targets = options, Targets(typed)
+        mirror = Mirror(options.mirror, options.clean) if options.mirror else None
+        access, tree = Access(options, self.targets), Tree(self.targets.paths, options)
+        self.setup = Setup(options, access, tree, mirror)
+        if options.ca_file or options.client_cert or options.tls:
+            tls_context(options.ca_file, options.client_cert, insecure=True)
+        for path in filter(None, (options.output, options.write_baseline)):
+            check_writable(path)
+        self.baseline = Baseline(options.baseline) if options.baseline else None
+        self.new_baseline = options.write_baseline and Baseline(options.write_baseline, False)
+        # A logger of its own, so that the program that calls us sees no change in its logging.
+        self.log = logging.Logger(
+            "linkcheck", logging.DEBUG if options.verbose > 1 else logging.INFO
+        )
+        self.log.addHandler(logging.NullHandler())
+        self.log.disabled = not (options.log or options.verbose)
+        self.history: History | None = None
+
+    def open_store(self) -> Store | None:
+        mirror, path = self.setup.mirror, self.options.state
+        if mirror:
+            mirror.create()
+            path = path or mirror.state
+        if not path:
+            return None
+        names = "\n".join(sorted({*self.targets.links, *self.setup.tree.targets}))
+        store = Store(path, self.setup, hashlib.sha256(names.encode()).hexdigest()[:16])
+        self.callback(store.close)
+        if mirror:
+            mirror.sweep()
+        return store
+
+    def check(self, watcher: Watcher, owns_process: bool) -> Report:
+        began = time.monotonic()
+        if self.options.log:
+            handler = log_file_handler(self.options.log, self.options.log_rotate)
+            self.log.addHandler(self.enter_context(contextlib.closing(handler)))
+        store = self.open_store()
+        crawler = Crawler(self.setup, store, watcher, self.log)
+        with contextlib.closing(Crew(self.setup, owns_process)) as crew:
+            crawler.run(self.targets, crew)
+        findings = Findings(crawler)
+        self.apply_baselines(findings)
+        report = Report(findings, self.targets.names, time.monotonic() - began)
+        hinter = Hinter(findings)
+        for result in () if watcher.interrupted else report.problems:
+            result.hint = hinter.hint(result)
+        if store:
+            store.commit()
+            self.history = History(store, findings, report)
+            self.history.annotate()
+        if self.options.log:
+            self.log.info("%s", " ".join(closing_lines(report)), extra={"summary": True})
+        return report
+
+    def apply_baselines(self, findings: Findings) -> None:
+        if self.new_baseline:
+            # A run that saw only a part of the site would drop the entries for the rest.
+            if findings.stopped or any(r.start and r.verdict != "ok" for r in findings.results):
+                findings.notes.append("the baseline was not written, as some pages were not read")
+            else:
+                count = counted(self.new_baseline.write(findings), "entry", "entries")
+                findings.notes.append(f"wrote {count} to {self.new_baseline.path}")
+                for result in findings.results:
+                    result.fails = False
+        if self.baseline and (unused := self.baseline.excuse(findings)) and not findings.stopped:
+            applies = counted(
+                unused, "baseline entry no longer applies", "baseline entries no longer apply"
+            )
+            findings.notes.append(f"{applies} (--write-baseline)")
+
+    def deliver(self, report: Report, mail: bool = True) -> None:
+        """Write and mail the report. Its news counts as told only if that works."""
+        if report.is_due and self.options.output:
+            write_whole(self.options.output, render(report))
+        if report.is_due and self.options.address and mail:
+            send_mail(report)
+
+    def record(self) -> None:
+        if self.history:
+            self.history.save()
+
+
+Target = Union[str, "os.PathLike[str]"]
+
+
+def crawl_with_options(
+    targets: Target | Iterable[Target], options: Mapping[str, object] | None = None
+) -> Report:
+    """Check targets as the command would, given a mapping from long option names to values.
+
+    Nothing is printed. A bad option, target or output raises UsageError, which is a ValueError.
+    """
+    typed = [targets] if isinstance(targets, (str, os.PathLike)) else targets
+    with Run([os.fspath(target) for target in typed], load_options(options or {})) as run:
+        report = run.check(Watcher(), owns_process=False)
+        run.deliver(report)
+        run.record()
+        return report
+
+
+def check(targets: Target | Iterable[Target], *more: Target, **options: object) -> Report:
+    """Check the links of pages, files or directories. Keywords are the long option names."""
+    first = [targets] if isinstance(targets, (str, os.PathLike)) else targets
+    return crawl_with_options([*first, *more], options)
+
+
+def crawl(targets: Target | Iterable[Target], *more: Target, **options: object) -> Report:
+    """Check a whole site: `check`, following internal links."""
+    return check(targets, *more, **{"recursive": True, **options})
+
+
+# == Command =======================================================================================
+
+EXAMPLES = """\
+Find the dead links of a site, a directory of HTML, or Markdown files.
+
+examples:
+  %(prog)s https://example.com -r                 crawl a site
+  %(prog)s https://example.com -r -o report.html  write a page to review
+  %(prog)s public/ --external ignore              check a built site, offline
+  %(prog)s README.md docs/                        check Markdown
+  %(prog)s - < urls.txt | awk '{print $2}'        list the dead links of many pages
+
+A TARGET is a URL, a file, a directory, or - for targets on stdin.
+A TIME is 90, 90s, 15m, 2h or 1d. A SIZE is 500k or 32M."""
+EXIT_STATUSES = """\
+exit status: 0 nothing fails under --fail-on; 1 something does; 2 the job could
+not be done in full; 130 Ctrl-C; 141 stdout was closed; 143 SIGTERM"""
+COLOURS = {"broken": 31, "unverified": 33, "ok": 32}
+
+
+class ArgumentParser(argparse.ArgumentParser):
+    def __init__(self) -> None:
+        super().__init__(
+            usage="%(prog)s [options] TARGET...",
+            description=EXAMPLES,
+            epilog=EXIT_STATUSES,
+            formatter_class=functools.partial(
+                argparse.RawDescriptionHelpFormatter, max_help_position=32, width=100
+            ),
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+        self.add_argument("targets", nargs="*", help=argparse.SUPPRESS)
+        self.add_argument("--version", action="version", version=f"linkcheck {__version__}")
+        group = functools.cache(self.add_argument_group)
+        for name, option in OPTIONS.items():
+            settings: dict[str, Any] = {"dest": name, "help": option.help}
+            if not option.metavar:
+                settings["action"] = "store_true" if option.convert is switch else "count"
+            else:
+                settings["action"] = "append" if option.repeats else "store"
+                settings["metavar"] = option.metavar.removesuffix("...")
+                settings["help"] += f" (default: {option.default})" if option.default else ""
+            flags = sorted([flag_of(name), *option.aliases], key=lambda flag: flag[1] == "-")
+            group(option.group).add_argument(*flags, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def parse_arguments(arguments: Sequence[str]) -> tuple[list[str], Options]:
+    # argparse's mixing of options and targets mishandles `--` in some versions.
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    namespace, unknown = ArgumentParser().parse_known_intermixed_args(arguments[:split])
+    given = vars(namespace)
+    if unknown:  # Only the name is repeated, since the value may be a secret.
+        name = unknown[0].partition("=")[0] if unknown[0].startswith("--") else unknown[0][:2]
+        raise UsageError(f"unknown option {name}; see --help")
+    typed = [*given.pop("targets", ()), *arguments[split + 1 :]]
+    options = load_options({"config": os.environ.get("LINKCHECK_CONFIG") or None, **given})
+    if "-" in typed:
+        with failing_as("cannot read targets from stdin"):
+            listed = listed_targets(sys.stdin.buffer.read().decode("utf-8-sig"))
+        typed = [name for target in typed for name in (listed if target == "-" else [target])]
+    return typed, options
+
+
+class ClosedPipe(Exception):
+    """Nobody reads stdout any more."""
+
+
+class Terminal:
+    """stdout for data and stderr for people, with a progress line that keeps out of their way."""
+
+    def __init__(self) -> None:
+        # The older Windows console prints escape sequences instead of obeying them.
+        capable = os.environ.get("TERM") != "dumb" and (
+            os.name != "nt" or "WT_SESSION" in os.environ
+        )
+        colour = capable and not os.environ.get("NO_COLOR")
+        self.live = capable and sys.stderr.isatty()
+        self.colours_stdout, self.colours_stderr = (
+            colour and sys.stdout.isatty(),
+            colour and self.live,
+        )
+        self.showing_progress = False
+
+    def data(self, data: bytes) -> None:
+        self.clear()
+        try:
+            sys.stdout.buffer.write(data)
+            sys.stdout.buffer.flush()
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EINVAL):  # Windows gives the latter.
+                raise ClosedPipe from None
+            raise UsageError(f"cannot write to stdout: {error.strerror}") from None
+
+    def say(self, *lines: str) -> None:
+        self.clear()
+        self.write("".join(f"{line}\n" for line in lines))
+
+    def error(self, message: str) -> None:
+        label = painted("error:", "broken") if self.colours_stderr else "error:"
+        self.say(f"linkcheck: {label} {printable(message)}")
+
+    def progress(self, line: str) -> None:
+        width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+        self.write(f"\r{line[: width - 1]}\x1b[K")
+        self.showing_progress = True
+
+    def clear(self) -> None:
+        if self.showing_progress:
+            self.showing_progress = False
+            self.write("\r\x1b[K")
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError):  # There is nowhere left to complain.
+            sys.stderr.write(text)
+            sys.stderr.flush()
+
+
+def painted(text: str, verdict: str) -> str:
+    return f"\x1b[{COLOURS[verdict]}m{text}\x1b[0m"
+
+
+class LogLines(logging.Handler):
+    """Shows the log on stderr, less the problems and statistics that are there already."""
+
+    def __init__(self, terminal: Terminal) -> None:
+        super().__init__()
+        self.terminal = terminal
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.WARNING and not hasattr(record, "summary"):
+            self.terminal.say(record.getMessage())
+
+
+class Presenter(Watcher):
+    """Shows a run to the user of the command."""
+
+    def __init__(self, run: Run, terminal: Terminal) -> None:
+        self.run, self.options, self.terminal = run, run.options, terminal
+        self.prints = self.options.console or not (self.options.output or self.options.address)
+        self.prints_lines = self.prints and format_of(self.options) == "lines"
+        self.on_stdout: set[str] = set()
+        self.on_stderr: set[str] = set()
+        self.broken = self.signal = 0
+        self.began = self.last_progress = time.monotonic()
+        if self.options.verbose:
+            run.log.addHandler(LogLines(terminal))
+
+    def interrupt(self, number: int, _: object) -> None:
+        """The first signal asks for what is known. A second one does not wait for it."""
+        if self.interrupted:
+            raise KeyboardInterrupt
+        self.interrupted, self.signal = True, number
+
+    def found(self, result: Result) -> None:
+        baseline = self.run.baseline
+        if not (result.is_problem and baseline and baseline.may_excuse(result)):
+            self.broken += result.verdict == "broken"
+            if self.options.when == "always" and (result.is_problem or not baseline):
+                self.show(result)
+
+    def show(self, result: Result) -> None:
+        line = status_line(result, self.options.report_type)
+        if line and self.prints_lines and result.url not in self.on_stdout:
+            self.on_stdout.add(result.url)
+            label, _, rest = line.partition(":")
+            label = painted(label, result.verdict) if self.terminal.colours_stdout else label
+            self.terminal.data(encoded([f"{label}:{rest}"], self.options))
+        notable = result.verdict == "broken" or result.fails
+        if notable and not status_line(result, "errors") and result.url not in self.on_stderr:
+            self.on_stderr.add(result.url)
+            detail = f" ({result.detail})" if result.detail else ""
+            self.terminal.error(f"{result.url} - {result.reason or 'redirect'}{detail}")
+
+    def tick(self, done: int, queued: int) -> None:
+        now, live = time.monotonic(), self.terminal.live
+        if self.options.quiet or not (live or self.options.progress):
+            return
+        if live or now - self.last_progress >= 2 or self.last_progress == self.began:
+            self.last_progress, rate = now, done / (now - self.began)
+            line = f"{done} done, {queued} queued, {self.broken} broken, {rate:.0f}/s"
+            (self.terminal.progress if live else self.terminal.say)(line)
+
+    def conclude(self, report: Report) -> int:
+        """Deliver the report, printing it if it cannot go where it should, and give the status."""
+        trouble = None
+        try:
+            self.run.deliver(report, mail=not self.interrupted)
+        except UsageError as error:
+            trouble = str(error)
+        if trouble or (self.interrupted and self.options.address):
+            self.prints, self.prints_lines = True, format_of(self.options) == "lines"
+        if report.is_due:
+            self.present(report)
+        for message in filter(None, (report.shortfall, trouble)):
+            self.terminal.error(message)
+        self.run.record()
+        return 128 + self.signal if self.signal else 2 if trouble else report.exit_status
+
+    def present(self, report: Report) -> None:
+        for result in report.listed() or report.problems:
+            self.show(result)
+        printed = format_of(self.options) if self.prints else None
+        if printed not in (None, "lines"):
+            self.terminal.data(render(report))
+        if not self.options.quiet and printed != "plain":
+            places = places_to_fix(report) if printed in (None, "lines") else ()
+            self.terminal.say(*places, *report.statistics())
+
+
+def main(arguments: Sequence[str]) -> int:
+    terminal = Terminal()
+    try:
+        with Run(*parse_arguments(arguments)) as run:
+            presenter = Presenter(run, terminal)
+            for number in signal.SIGINT, signal.SIGTERM:
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    signal.signal(number, presenter.interrupt)
+            return presenter.conclude(run.check(presenter, owns_process=True))
+    except UsageError as error:
+        terminal.error(str(error))
+        return 2
+    except ClosedPipe:
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except Exception:  # Our own bug must not exit with 1, which says that links are broken.
+        terminal.say(traceback.format_exc() + "linkcheck: error: this is a bug in linkcheck")
+        return 2
+    finally:
+        terminal.clear()
+
+
+def command() -> NoReturn:
+    """The entry point, which has the process to itself."""
+    gc.set_threshold(100_000)  # A crawl makes millions of objects and next to no cycles.
+    if sys.argv[1:] == [HELPER_FLAG]:
+        serve_as_helper(sys.stdin.buffer, sys.stdout.buffer)
+    # A normal exit would wait for blocked workers, and free those objects one by one.
+    os._exit(main(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    command()
