@@ -226,6 +226,8 @@ class Option(NamedTuple):
         """Convert what a flag, a config key or a keyword gave."""
         if isinstance(given, Mapping):
             given = [f"{name}: {value}" for name, value in given.items()]
+        if isinstance(given, tuple) and self.convert is pause:
+            given = "-".join(map(as_text, given))
         if not self.repeats:
             return self.convert(as_text(given))
         items = given if isinstance(given, (list, tuple, set, frozenset, range)) else [given]
@@ -523,6 +525,11 @@ class Response(NamedTuple):
     cookies: Sequence[str] = ()
     condition: tuple[str, str] | None = None
     saved: int | None = None  # The size of the mirrored file.
+
+    @property
+    def refuses(self) -> bool:
+        """Whether this is how a rate limiter answers."""
+        return self.status in (429, 503)
 
     @property
     def retryable(self) -> bool:
@@ -862,12 +869,12 @@ ATTRIBUTE = (
 )
 SOME_ATTRIBUTES = re.compile(rf"(?:{ATTRIBUTE}){{0,64}}[{SPACE}/]*")
 EACH_ATTRIBUTE = re.compile(ATTRIBUTE)
+SCRIPT_MARKS = re.compile(rf"(?ai)<!(?=--)|-->|</?script[{SPACE}/>]")
 
 # Plainly written tags, which need no tokeniser.
 PLAIN_VALUE = rf"""(?:="[^"]*"|='[^']*'|=[^{SPACE}"'>][^{SPACE}>]*|)"""
-PLAIN_TAG = re.compile(
-    rf"</?([a-zA-Z][-\w:]*)((?:[ \t\n]+[-\w:.]+{PLAIN_VALUE}){{0,32}})[ \t\n]*/?>", re.ASCII
-)
+PLAIN_ATTRIBUTES = rf"(?:[ \t\n]+[-a-zA-Z0-9_:.]+{PLAIN_VALUE}){{0,32}}"
+PLAIN_TAG = re.compile(rf"</?([a-zA-Z][-a-zA-Z0-9]*){PLAIN_ATTRIBUTES}[ \t\n]*/?>")
 DULL_NAME = rf"(?!(?:{'|'.join(sorted(NOTABLE_TAGS))})[ \t\n/>])[a-z][-a-z0-9]*"
 DULL_ATTRIBUTES = rf"""(?:[ \t\n]+(?:
       class="[^"]*"
@@ -877,20 +884,31 @@ DULL_ATTRIBUTES = rf"""(?:[ \t\n]+(?:
 LINK_TEXT = re.compile(r"[^<]{0,300}(?:<(?!/?[aA][\s>])[^<]{0,300}){0,12}")
 LINK_TEXT_REACH = 4000  # More than LINK_TEXT can look ahead.
 
-# Steps over all that can hold no link or anchor, then takes a plain `<a href>` or `id` if one is
-# next. Nearly every byte of a page goes through this pattern and nothing else.
+PLAIN_END = rf"{DULL_ATTRIBUTES}[ \t\n]*/?>"
+CAPTURED_VALUE = rf"""=["']?(
+      (?<=")[^"]*(?=") | (?<=')[^']*(?=') | (?<==)[^{SPACE}"'>][^{SPACE}>]*(?![^{SPACE}>])
+    )["']?"""
+
+# Steps over all that can hold no link or anchor, then takes the next plain `<a href>`, anchor or
+# other tag without content of its own kind. Nearly every byte of a page goes through this alone.
 SHORT_CUT = re.compile(
     rf"""[^<]* (?: <(?:
             /[a-z][a-z0-9]*>
           | (?:span|div|code|li|p|td)(?:\ class="[^"]*"|)>  # The commonest, tried first for speed.
-          | {DULL_NAME}{DULL_ATTRIBUTES}[ \t\n]*/?>
+          | {DULL_NAME}{PLAIN_END}
         ) [^<]* ){{0,500}}
-    (?:   (<a{DULL_ATTRIBUTES}[ \t\n]+href="([^"]*)"{DULL_ATTRIBUTES}[ \t\n]*>)
-          (?=({LINK_TEXT.pattern}))
-        | <{DULL_NAME}{DULL_ATTRIBUTES}[ \t\n]+id="([^"&]*)"{DULL_ATTRIBUTES}[ \t\n]*/?>
+    (?:   (<a{DULL_ATTRIBUTES}[ \t\n]+href{CAPTURED_VALUE}{PLAIN_END}) (?=({LINK_TEXT.pattern}))
+        | <(?:(?:a|{DULL_NAME}){DULL_ATTRIBUTES}[ \t\n]+id|a\ name){CAPTURED_VALUE}{PLAIN_END}
+        | (<(?:link|meta|img){PLAIN_ATTRIBUTES}[ \t\n]*/?>)
         | )""",
     re.VERBOSE,
 )
+
+
+@functools.lru_cache(maxsize=512)
+def late(pattern: str) -> re.Pattern[str]:
+    """Compile a pattern on first use, so that runs which do not need it do not pay for it."""
+    return re.compile(pattern)
 
 
 def unescape_attribute(value: str) -> str:
@@ -950,10 +968,42 @@ def tag_links(tag: str, attributes: dict[str, str]) -> list[str]:
     return values
 
 
+class Element(NamedTuple):
+    """What a start tag means for us."""
+
+    tag: str
+    attributes: dict[str, str]
+    values: list[str]
+    anchors: list[str]
+    is_sheet: bool
+    description: str
+
+
+def element_of(tag: str, attributes: dict[str, str]) -> Element:
+    naming = ("id", "name") if tag == "a" else ("id",)
+    anchors = [attributes[name] for name in naming if name in attributes]
+    is_sheet = tag == "link" and "stylesheet" in attributes.get("rel", "").lower().split()
+    description = html.escape(attributes["alt"][:300]) if "alt" in attributes else ""
+    return Element(tag, attributes, tag_links(tag, attributes), anchors, is_sheet, description)
+
+
+def plain_element(written: str) -> Element:
+    """Most tags of a site are repeats. The huge ones, with inline images, are not remembered."""
+    return (remembered_element if len(written) < 1000 else read_element)(written)
+
+
+def read_element(written: str) -> Element:
+    name_end = match_end(TAG_NAME, written, 0)
+    return element_of(written[1:name_end].lower(), plain_attributes(written[name_end:]))
+
+
+remembered_element = functools.lru_cache(maxsize=4096)(read_element)
+
+
 def script_end(text: str, start: int) -> int:
     """Find `</script`. After `<!--`, a nested `<script` takes the next one for itself."""
     commented = nested = False
-    for match in re.compile(rf"(?ai)<!(?=--)|-->|</?script[{SPACE}/>]").finditer(text, start):
+    for match in SCRIPT_MARKS.finditer(text, start):
         if match[0] == "<!":
             commented = True
         elif match[0] == "-->":
@@ -972,7 +1022,7 @@ def raw_text_end(tag: str, text: str, start: int) -> int:
     if tag == "script":
         return script_end(text, start)
     if tag in RAW_TEXT:
-        end = re.compile(rf"(?ai)</{tag}[{SPACE}/>]").search(text, start)
+        end = late(rf"(?ai)</{tag}[{SPACE}/>]").search(text, start)
         return end.start() if end else len(text)
     return len(text) if tag == "plaintext" else start
 
@@ -980,8 +1030,7 @@ def raw_text_end(tag: str, text: str, start: int) -> int:
 def non_tag_end(text: str, start: int, xml: bool = False) -> int:
     """Return the end of the comment, declaration or lone `<` at `start`."""
     if text.startswith("<!--", start):
-        end = re.compile(r"(?<=<!--)-?>|--!?>").match(text, start + 4)
-        end = end or re.compile(r"--!?>").search(text, start + 4)
+        end = late(r"-?>").match(text, start + 4) or late(r"--!?>").search(text, start + 4)
         return end.end() if end else len(text)
     if not text.startswith(("<!", "<?", "</"), start):
         return start + 1
@@ -1046,6 +1095,7 @@ class LinkParser(HTMLParser):
     """
 
     least_backlog = 1 << 18  # Scanning has a cost per call, so small chunks wait for more.
+    match_plain: Callable[[str, int], re.Match[str] | None] = PLAIN_TAG.match
 
     def __init__(self, xml: bool = False) -> None:
         super().__init__()
@@ -1094,12 +1144,14 @@ class LinkParser(HTMLParser):
         for match in SHORT_CUT.finditer(text, position):
             if match.end() > limit:
                 return match.start()
-            written, value, label, anchor = match.groups()
+            written, value, label, anchor, other = match.groups()
             if written:
                 value = unescape_attribute(value) if "&" in value else value
                 found.append((match.start(1), "a", value, written, label))
             elif anchor is not None:
-                anchors.append(anchor)
+                anchors.append(unescape_attribute(anchor))
+            elif other:
+                self.take_element(plain_element(other), text, *match.span(5))
             else:
                 break
         return match.end()
@@ -1123,16 +1175,14 @@ class LinkParser(HTMLParser):
         content_end = end if closed else raw_text_end(tag, text, end)
         if max(end, content_end) > limit:
             return max(end, content_end)
-        attributes = plain_attributes(plain[2]) if plain else self.tokenise(text, bounds)
+        element = plain_element(plain[0]) if plain else element_of(tag, self.tokenise(text, bounds))
         if not self.templates:
-            self.take_element(tag, attributes, text, start, end)
+            self.take_element(element, text, start, end)
             if tag == "style":
                 self.take_css(text[end:content_end], end)
         if tag == "template" and not closed:
-            self.templates += bool(self.templates or "shadowrootmode" not in attributes)
+            self.templates += bool(self.templates or "shadowrootmode" not in element.attributes)
         return content_end
-
-    match_plain: Callable[[str, int], re.Match[str] | None] = PLAIN_TAG.match
 
     def tokenise(self, text: str, bounds: list[int]) -> dict[str, str]:
         """Have html.parser read a tag, shielded from the characters that it would misread."""
@@ -1148,25 +1198,18 @@ class LinkParser(HTMLParser):
         for name, value in attrs:
             self.attributes.setdefault(name, unescape_attribute(unquote(value or "")))
 
-    def take_element(
-        self, tag: str, attributes: dict[str, str], text: str, start: int, end: int
-    ) -> None:
-        links = self.links
-        if "id" in attributes:
-            links.anchors.append(attributes["id"])
-        if tag == "a" and "name" in attributes:
-            links.anchors.append(attributes["name"])
-        elif tag == "base" and links.base is None:
-            links.base = attributes.get("href")
-        if values := tag_links(tag, attributes):
-            if tag == "a":
-                label = text[end : match_end(LINK_TEXT, text, end)]
-            else:
-                label = html.escape(attributes.get("alt", "")[:300])
+    def take_element(self, element: Element, text: str, start: int, end: int) -> None:
+        tag, attributes, values, anchors, is_sheet, label = element
+        self.links.anchors += anchors
+        if tag == "base" and self.links.base is None:
+            self.links.base = attributes.get("href")
+        if values:
+            label = text[end : match_end(LINK_TEXT, text, end)] if tag == "a" else label
             written = text[start : min(end, start + 1000)]
-            self.found += [(start, tag, value, written, label) for value in values]
-            if tag == "link" and "stylesheet" in attributes.get("rel", "").lower().split():
-                links.sheets += values
+            for value in values:
+                self.found.append((start, tag, value, written, label))
+            if is_sheet:
+                self.links.sheets += values
 
     def take_css(self, css: str, start: int) -> None:
         for offset, value, imported, written in css_links(css):
@@ -1224,12 +1267,6 @@ TITLE = "|".join(
 ESCAPED = r"\\([!-/:-@\[-`{-~])"
 DEEPEST_NESTING = 32
 QUOTE = 0  # Among open containers; a list item is the indent of its content.
-
-
-@functools.cache
-def late(pattern: str) -> re.Pattern[str]:
-    """Compile a pattern on first use, so that runs without Markdown do not pay for it."""
-    return re.compile(pattern)
 
 
 def unescape_markdown(text: str) -> str:
@@ -1797,7 +1834,7 @@ def declared_labels(head: str, kind: str) -> Iterator[str]:
         yield from re.findall(r'^@charset "([-\w:.]{1,40})";', head[:60])
     elif kind in ("html", "xhtml"):
         for meta in META_OR_HIDDEN.finditer(head) if kind == "html" else ():
-            attributes = plain_attributes((meta[1] or "").rstrip(SPACE + "/"))
+            attributes = plain_element(f"<meta {(meta[1] or '').rstrip(SPACE + '/')}>").attributes
             if "charset" in attributes:
                 yield from CHARSET.findall(f"charset={attributes['charset']}")
             elif attributes.get("http-equiv", "").lower() == "content-type":
@@ -1829,10 +1866,12 @@ def decoded(chunks: Iterable[bytes], codec: str) -> Iterator[str]:
 
 def split_head(chunks: Iterable[bytes], length: int = CHUNK) -> tuple[bytes, Iterator[bytes]]:
     """Return the first `length` bytes and the rest, wherever the chunks happen to end."""
-    rest, head = iter(chunks), bytearray()
-    while len(head) < length and (chunk := next(rest, None)) is not None:
-        head += chunk
-    return bytes(head[:length]), itertools.chain([bytes(head[length:])], rest)
+    rest, pieces, missing = iter(chunks), [], length
+    while missing > 0 and (chunk := next(rest, None)) is not None:
+        pieces.append(chunk)
+        missing -= len(chunk)
+    head = b"".join(pieces)
+    return head[:length], itertools.chain([head[length:]], rest) if missing < 0 else rest
 
 
 def limited(chunks: Iterable[bytes], limit: int) -> Iterator[bytes]:
@@ -1872,7 +1911,7 @@ class Linker:
     """Makes the links of a document on the web absolute."""
 
     def __init__(self) -> None:
-        self.address_link = functools.lru_cache(maxsize=1 << 16)(self.resolve)
+        self.resolve_once = functools.lru_cache(maxsize=1 << 16)(self.resolve)
 
     def resolve(self, address: str, base: str, encoding: str) -> str:
         return resolve(address, base, encoding)
@@ -1880,26 +1919,31 @@ class Linker:
     def base_of(self, url: str) -> str:
         return url
 
-    def rooted(self, links: dict[str, str]) -> list[str]:
+    def rooted(self, values: list[str], links: list[str]) -> list[str]:
         return []
 
-    def join(self, values: Iterable[str], url: str, href: str | None, codec: str) -> dict[str, str]:
-        """Map each value to its link. `href` is that of the document's <base>."""
-        base = self.base_of(url)
+    def join(self, values: list[str], url: str, href: str | None, codec: str) -> list[str]:
+        """Return the link of each value. `href` is that of the document's <base>."""
+        base, links = self.base_of(url), {"": url}
         if href and (other := resolve(trim(href).partition("#")[0], base)).startswith(WEB):
-            base = other
+            base, links = other, {}
+        if UNSAFE_IN_FRAGMENT.search("".join(values)):
+            values = [
+                tidy(value) if UNSAFE_IN_FRAGMENT.search(value) else value for value in values
+            ]
+        parts = list(map(str.partition, values, itertools.repeat("#")))
         # Most addresses mean the same on every page of a directory, and are resolved only once.
         directory = base[: base.partition("?")[0].rfind("/") + 1]
         encoding = "utf-8" if codec.startswith("utf-16") else codec
-        address_link, links = self.address_link, {}
-        for value in set(values):
-            address, _, fragment = trim(value).partition("#")
-            needs_page = not address or address[0] == "?" or address[-1] == ":" or ":?" in address
-            link = address_link(address, base if needs_page else directory, encoding)
-            if fragment and link.startswith(("/", "http://", "https://")):
-                link = f"{link}#{escape(fragment, UNSAFE_IN_FRAGMENT)}"
-            links[value] = link
-        return links
+        for address in {part[0] for part in parts}.difference(links):
+            needs_page = "?" in address or address[-1:] in ":"
+            links[address] = self.resolve_once(address, base if needs_page else directory, encoding)
+        return [links[address] + mark + fragment for address, mark, fragment in parts]
+
+
+def tidy(value: str) -> str:
+    address, mark, fragment = trim(value).partition("#")
+    return address + mark + escape(fragment, UNSAFE_IN_FRAGMENT)
 
 
 class PageReader:
@@ -1937,18 +1981,20 @@ class PageReader:
 
     def pack(self, kind: str, links: Links, url: str, linker: Linker, codec: str = "utf-8") -> Page:
         options, values = self.options, links.values
-        absolute = linker.join(values, url, links.base, codec)
+        absolute = linker.join(values + links.sheets, url, links.base, codec)
+        sheets = absolute[len(values) :]
+        del absolute[len(values) :]
         written = links.written if options.show_source else [""] * len(values)
         padded = (n for n, value in enumerate(values) if value != value.strip(SPACE))
         return Page(
             kind,
-            "\n".join(map(absolute.__getitem__, values)),
+            "\n".join(absolute),
             struct.pack(f"<{2 * len(values)}I", *links.lines, *links.columns),
             "\0".join([*links.tags, *written, *links.texts]).encode(),
             frozenset(links.anchors),
-            [absolute[value] for value in links.sheets if value in absolute],
+            sheets,
             list(padded) if options.strict else (),
-            linker.rooted(absolute),
+            linker.rooted(values, absolute),
         )
 
 
@@ -1957,6 +2003,7 @@ def keep_tags(links: Links, tags: Collection[str]) -> None:
     columns: list[list[Any]] = [links.values, links.tags, links.written, links.texts]
     for column in *columns, links.lines, links.columns:
         column[:] = itertools.compress(column, wanted)
+    links.sheets = sorted(set(links.sheets).intersection(links.values))
 
 
 def printable(text: str) -> str:
@@ -2009,6 +2056,8 @@ def file_path(link: str) -> str:
 
 def respelled(path: str) -> str:
     """Spell the path of a URL as `file_link` would, so that one file has one link."""
+    if "//" not in path and not late(r"[^-a-zA-Z0-9_.~:/]").search(path):
+        return path
     segments = re.sub("//+", "/", path.partition("?")[0]).split("/")
     return "/".join(quote(unquote_to_bytes(segment), safe=":") for segment in segments)
 
@@ -2201,8 +2250,10 @@ class FileLinker(Linker):
             return url
         return link + LISTING if self.markdown and os.path.isdir(file_path(link)) else link
 
-    def rooted(self, links: dict[str, str]) -> list[str]:
-        return [link for value, link in links.items() if value[:1] == "/" and link[0] == "/"]
+    def rooted(self, values: list[str], links: list[str]) -> list[str]:
+        if "\n/" not in "\n".join(["", *values]):
+            return []
+        return list({link for value, link in zip(values, links) if value[:1] == link[0] == "/"})
 
 
 def is_from_root(address: str) -> bool:
@@ -2647,6 +2698,7 @@ def tls_context(ca_file: str | None, client_cert: str | None, insecure: bool) ->
 
 LONGEST_HEAD = 1 << 20
 MOST_IDLE = 64
+STATUS_LINE = re.compile(rb"HTTP/(\d(?:\.\d)?) +([1-9]\d\d)\b")
 NETWORK_ERRORS = OSError, http.client.HTTPException, zlib.error
 
 
@@ -2688,17 +2740,17 @@ class Deadline:
 
 
 class Wire(io.RawIOBase):
-    """A socket as http.client sees it: every wait has the deadline, and closing is left to us."""
+    """A socket on which every wait has the deadline."""
 
     def __init__(self, sock: socket.socket, deadline: Deadline) -> None:
         self.sock, self.deadline = sock, deadline
 
     def timed(self) -> socket.socket:
-        self.sock.settimeout(self.deadline.left())
+        left = self.deadline.left()
+        # Each system call hands the interpreter to another thread, so near enough is left alone.
+        if left is None or abs(left - (self.sock.gettimeout() or -1)) > 0.02:
+            self.sock.settimeout(left)
         return self.sock
-
-    def sendall(self, data: bytes) -> None:
-        self.timed().sendall(data)
 
     def readinto(self, buffer: Any) -> int:
         return self.timed().recv_into(buffer)
@@ -2707,10 +2759,10 @@ class Wire(io.RawIOBase):
         return True
 
     def makefile(self, mode: str) -> io.BufferedReader:
-        return io.BufferedReader(self)
+        return io.BufferedReader(self, CHUNK)
 
     def close(self) -> None:
-        pass
+        """http.client closes its file after each answer, but the socket goes on."""
 
 
 class Reply(http.client.HTTPResponse):
@@ -2720,13 +2772,12 @@ class Reply(http.client.HTTPResponse):
     malformed one. It also spends more time in the e-mail parser than the rest of a request takes.
     """
 
-    wire: Wire
     fields: dict[str, str]
     cookies: list[str]
 
-    def __init__(self, sock: Any, method: str | None = None) -> None:
-        super().__init__(sock, method=method)
-        self.wire, self.bodiless, self.room = sock, method in ("HEAD", "CONNECT"), LONGEST_HEAD
+    def __init__(self, wire: Wire, method: str) -> None:
+        super().__init__(wire, method=method)  # type: ignore[arg-type]
+        self.wire, self.bodiless, self.room = wire, method in ("HEAD", "CONNECT"), LONGEST_HEAD
 
     def begin(self) -> None:
         version = self.read_head()
@@ -2742,7 +2793,7 @@ class Reply(http.client.HTTPResponse):
 
     def read_head(self) -> bytes:
         line = self.fp.readline(CHUNK)
-        start = re.match(rb"HTTP/(\d(?:\.\d)?) +([1-9]\d\d)\b", line)
+        start = STATUS_LINE.match(line)
         if not start:
             raise http.client.BadStatusLine("") if line else ConnectionResetError
         self.status, self.fields, self.cookies = int(start[2]), {}, []
@@ -2783,11 +2834,11 @@ class Reply(http.client.HTTPResponse):
 
 
 def exchange(wire: Wire, method: str, target: str, headers: Mapping[str, str]) -> Reply:
-    connection = http.client.HTTPConnection("", 0)
-    connection.sock, connection.response_class = wire, Reply
-    connection.request(method, target, headers=headers)
-    reply = connection.getresponse()
-    assert isinstance(reply, Reply)
+    """Make one request. Targets and headers were made safe where they came in."""
+    lines = [f"{method} {target} HTTP/1.1", *map(": ".join, headers.items()), "\r\n"]
+    wire.timed().sendall("\r\n".join(lines).encode("latin-1"))
+    reply = Reply(wire, method)
+    reply.begin()
     return reply
 
 
@@ -2982,7 +3033,7 @@ def body_kind(job: Job, content_type: str) -> tuple[str | None, int]:
     """Return how a body would be read, and the level from which that is wanted."""
     if job.read == READ_ROBOTS:
         return "robots", READ_ROBOTS
-    kind = MEDIA_KINDS.get(re.split("[;,]", content_type)[0].strip().lower())
+    kind = MEDIA_KINDS.get(content_type.partition(";")[0].partition(",")[0].strip().lower())
     if kind in (None, "untyped") and job.url.endswith(SITEMAP_ENDINGS):
         kind = "sitemap"
     return kind, READ_SITEMAP if kind == "sitemap" else READ_PAGE
@@ -3075,7 +3126,7 @@ class Fetcher:
         if status in REDIRECTS and reply.field("location"):
             return Response(status, location_of(reply, job.url), cookies=reply.cookies)
         if status >= 300:
-            return Response(status, retry_after=retry_after(reply) if status in (429, 503) else 0)
+            return Response(status, retry_after=retry_after(reply))
         kind, level = body_kind(job, reply.field("content-type"))
         wanted = kind if job.read >= level else None
         page, saved = (
@@ -3137,13 +3188,14 @@ class Threads:
 
     def __init__(self, setup: Setup, send: Callable[[Progress | BaseException], None]) -> None:
         self.fetcher, self.send = Fetcher(setup), send
-        self.executor = ThreadPoolExecutor(setup.options.threads, "linkcheck")
+        self.for_web = ThreadPoolExecutor(setup.options.threads, "linkcheck")
+        self.for_files = ThreadPoolExecutor(1, "linkcheck")  # More would only fight for the GIL.
         self.batches: dict[int, tuple[deque[Job], deque[tuple[str, Response]]]] = {}
         self.lock = threading.Lock()
 
     def submit(self, batch: int, jobs: list[Job]) -> None:
         self.batches[batch] = deque(jobs), deque()
-        self.executor.submit(self.work, batch)
+        (self.for_files if jobs[0].url.startswith("/") else self.for_web).submit(self.work, batch)
 
     def work(self, batch: int) -> None:
         jobs, answers = self.batches[batch]
@@ -3166,7 +3218,8 @@ class Threads:
 
     def close(self, patient: bool = True) -> None:
         self.fetcher.pool.abort()
-        self.executor.shutdown(wait=patient, cancel_futures=True)
+        for executor in self.for_web, self.for_files:
+            executor.shutdown(wait=patient, cancel_futures=True)
         self.fetcher.pool.close()
 
 
@@ -3391,13 +3444,16 @@ class Crew:
 
 # == Politeness ====================================================================================
 
+FIRST_BACKOFF = 0.5
 LONGEST_PAUSE = 60.0
 BATCH_SECONDS = 0.02  # A fast host's jobs go out in batches that take about this long.
 LARGEST_BATCH = 64
 # How many URLs may time out in a row before a host is down, by whether it has ever answered.
 SILENCES = {False: 16, True: 64}
 REFUSAL_PATIENCE = 10.0
-EXTRA_TRIES = 4  # For a host that has shown that it answers when it is asked more slowly.
+EXTRA_TRIES = 3  # For a host that has shown that it answers when it is asked more slowly.
+# A refused URL gets its last try alone, after the host has rested for this many first backoffs.
+RESTS = {None: 2.2, True: 8, False: 0}  # By whether slowing down is known to help.
 
 
 class Attempt(NamedTuple):
@@ -3418,13 +3474,24 @@ class Host:
         self.delay = options.delay if site else (0.0, 0.0)
         self.lanes = 0  # Batches that are out.
         self.batch_size = 1
-        self.due = self.alarm = 0.0  # No request starts before `due`.
+        self.last_start = self.paused_until = self.alarm = 0.0
         self.last_answer = 0.0
         self.silent: set[str] = set()  # What has timed out since then.
         self.refusals: list[float] = []  # When it has said "too many" since then.
         self.gap = 0.0  # The pause that its refusals have taught us.
         self.blamed: set[str] = set()  # Each URL may slow the host down only once.
         self.slowing_helps: bool | None = None
+        self.on_last_try: set[str] = set()
+
+    @property
+    def due(self) -> float:
+        """When the next job may start."""
+        rests = self.jobs[0].key in self.on_last_try
+        rested = self.last_start + rests * RESTS[self.slowing_helps] * FIRST_BACKOFF
+        return max(self.paused_until, rested)
+
+    def pause(self, seconds: float) -> None:
+        self.paused_until = max(self.paused_until, time.monotonic() + seconds)
 
     @property
     def has_room(self) -> bool:
@@ -3442,23 +3509,25 @@ class Host:
 
     def take_batch(self, now: float) -> Batch:
         pause = max(self.gap, self.delay[1] and random.SystemRandom().uniform(*self.delay))
-        self.due, self.lanes = now + pause, self.lanes + 1
-        count = 1 if pause else min(self.batch_size, 1 + len(self.jobs) // (self.limit + 1))
+        self.last_start, self.paused_until, self.lanes = now, now + pause, self.lanes + 1
+        count = min(self.batch_size, 1 + len(self.jobs) // (self.limit + 1))
+        count = 1 if pause or self.on_last_try else count
+        if self.silent:
+            self.try_elsewhere()
         return Batch(self.site, [self.jobs.popleft() for _ in range(count)])
 
     def observe(self, job: Job, response: Response, started: float, before: Attempt | None) -> None:
-        refused = response.status in (429, 503) and not self.options.accepts(response.status or 0)
+        self.on_last_try.discard(job.key)
         if response.error == "timeout":
             self.silent.add(job.key)
-            self.try_elsewhere()
-        elif refused:
+        elif response.refuses and not self.options.accepts(response.status or 0):
             self.silent.clear()
             self.back_off(job, response, started)
         elif response.status:
             self.last_answer, self.gap = time.monotonic(), self.gap * 0.8 * (self.gap > 0.005)
             self.silent.clear()
             self.refusals.clear()
-            if before and before.response.status in (429, 503):
+            if before and before.response.refuses:
                 self.slowing_helps = True
 
     def back_off(self, job: Job, response: Response, started: float) -> None:
@@ -3466,7 +3535,7 @@ class Host:
         now, pause = time.monotonic(), response.retry_after
         slows = response.status == 429 if self.slowing_helps is None else self.slowing_helps
         if 0 < pause <= LONGEST_PAUSE:
-            self.due = max(self.due, now + pause)
+            self.pause(pause)
         if not (slows or pause) or (self.refusals and started < self.refusals[-1]):
             return  # Requests that were out together count as one refusal.
         self.refusals.append(now)
@@ -3474,7 +3543,7 @@ class Host:
         if slows and job.key not in self.blamed:
             self.blamed.add(job.key)
             self.gap = min(max(2 * self.gap, 0.02), 1.0)
-            self.due = max(self.due, now + self.gap)
+            self.pause(self.gap)
 
     def try_elsewhere(self) -> None:
         """Neighbouring links fail together. Golden-ratio steps sample the whole queue evenly."""
@@ -3483,7 +3552,7 @@ class Host:
     def tries_for(self, response: Response) -> int:
         if self.options.accepts(response.status or 0) or response.retry_after > LONGEST_PAUSE:
             return 1
-        extra = self.options.retries and self.slowing_helps and response.status in (429, 503)
+        extra = self.options.retries and self.slowing_helps and response.refuses
         return 1 + self.options.retries + EXTRA_TRIES * bool(extra)
 
 
@@ -3520,7 +3589,7 @@ class Scheduler:
     def slow_down(self, url: str, seconds: float) -> None:
         host, seconds = self.host(url), min(seconds, LONGEST_PAUSE)
         host.delay = max(host.delay[0], seconds), max(host.delay[1], seconds)
-        host.due = max(host.due, time.monotonic() + seconds)
+        host.pause(seconds)
 
     def seconds_to_next_timer(self) -> float:
         return max(0.0, self.timers[0][0] - time.monotonic()) if self.timers else LONGEST_PAUSE
@@ -3573,10 +3642,12 @@ class Scheduler:
         tries, first = (before.tries + 1, before.first) if before else (1, started)
         if response.retryable and tries < host.tries_for(response):
             self.attempts[job.key] = Attempt(tries, first, response)
-            backoff = 0.5 * 2 ** min(tries - 1, 4) if tries <= host.options.retries else 0.5
-            self.set_timer(time.monotonic() + backoff, host, job)
+            if response.refuses and tries + 1 == host.tries_for(response):
+                host.on_last_try.add(job.key)
+            doublings = min(tries - 1, 4) if tries <= host.options.retries else 0
+            self.set_timer(time.monotonic() + FIRST_BACKOFF * 2**doublings, host, job)
             return
-        if before and response.status in (429, 503) and host.last_answer > first:
+        if before and response.refuses and host.last_answer > first:
             host.slowing_helps, host.gap = False, 0.0  # It was this URL that was refused, not us.
         self.finished.append((job, response))
 
@@ -3841,8 +3912,13 @@ class Scope:
         self.sites = {site_of(origin) for origin in setup.access.start_origins}
         self.ignored = [Prefix(typed, "--ignore") for typed in self.options.ignore]
         self.within = Prefix(self.options.within, "--within") if self.options.within else None
+        self.is_internal = functools.lru_cache(maxsize=1024)(self.has_site_of)
 
-    def is_internal(self, url: str) -> bool:
+    def add_site(self, url: str) -> None:
+        self.sites.add(site_of(url))
+        self.is_internal.cache_clear()
+
+    def has_site_of(self, url: str) -> bool:
         if url.startswith(("/", UNROOTED)) or site_of(url) in self.sites:
             return True
         return bool(self.accepted) and not self.accepted.isdisjoint(host_names(url))
@@ -3851,18 +3927,18 @@ class Scope:
         return self.options.internal if self.is_internal(url) else self.options.external
 
     def is_excluded(self, link: str) -> bool:
-        return any(prefix.covers(link) for prefix in self.ignored) or any(
-            pattern.search(self.shown(link)) for pattern in self.options.exclude
-        )
+        ignored = self.ignored and any(prefix.covers(link) for prefix in self.ignored)
+        return bool(ignored) or self.matches(self.options.exclude, link)
+
+    def matches(self, patterns: Sequence[re.Pattern[str]], link: str) -> bool:
+        return bool(patterns) and any(pattern.search(self.shown(link)) for pattern in patterns)
 
     def skip_reason(self, url: str, sought: bool = False) -> str | None:
         """--include narrows links, but not the robots.txt and sitemaps that we seek ourselves."""
         include = () if sought else self.options.include
         if not url.startswith((*WEB, "/", MALFORMED, UNROOTED)):
             return "scheme"
-        if self.is_excluded(url) or (
-            include and not any(p.search(self.shown(url)) for p in include)
-        ):
+        if self.is_excluded(url) or (include and not self.matches(include, url)):
             return "excluded"
         if url.startswith(UNROOTED) or (url[0] != MALFORMED and self.policy(url) == "ignore"):
             return "ignored"
@@ -4044,10 +4120,11 @@ class Watcher:
 class Visit:
     """A URL that is linked to, and what the crawl has made of it so far."""
 
-    __slots__ = "chain", "depth", "fragments", "page", "result", "roles", "url"
+    __slots__ = "chain", "depth", "fragments", "page", "result", "roles", "under_way", "url"
 
     def __init__(self, url: str, depth: int = FAR, roles: int = 0) -> None:
         self.url, self.depth, self.roles = url, depth, roles
+        self.under_way = False  # It is going to be looked at again in any case.
         self.fragments: list[str] = []  # Waiting for `page`, which defines their anchors.
         self.page: Page | None = None
         self.chain: Chain | None = None
@@ -4264,7 +4341,7 @@ class Crawler:
         tree = self.setup.tree
         for link in tree.start_files():
             chosen = self.scope.is_within(link) and not self.scope.is_excluded(link)
-            self.add(link, 0, START if chosen or link in tree.targets else VOUCHED)
+            self.add(link, 0, VOUCHED | START * (chosen or link in tree.targets))
         if not any(visit.roles & START for visit in self.visits.values()):
             raise UsageError("nothing to check: every file is excluded")
         for directory in tree.directories if self.options.sitemap else ():
@@ -4281,7 +4358,9 @@ class Crawler:
             roles |= ANCHORED
         if depth < visit.depth or roles & ~visit.roles:
             visit.depth, visit.roles = min(depth, visit.depth), visit.roles | roles
-            self.todo.append(visit)
+            if not visit.under_way:
+                visit.under_way = True
+                self.todo.append(visit)
 
     def advance_some(self) -> None:
         """Advance only so many visits at a time that the workers stay fed and Ctrl-C is heard."""
@@ -4317,7 +4396,7 @@ class Crawler:
         if visit in self.unsettled_starts and not (
             chain.skipped or ends_at_sign_in(visit.url, chain) or chain.end[0] == MALFORMED
         ):
-            self.scope.sites.add(site_of(chain.end))
+            self.scope.add_site(chain.end)
         options = self.setup.access.options_for(origin_of(chain.end))
         verdict, reason = judge(visit.url, chain, self.scope.is_internal(chain.end), options)
         page = chain.response.page if verdict == "ok" else None
@@ -4329,7 +4408,7 @@ class Crawler:
             and self.expands(visit, chain)
         ):
             verdict, reason, page = "unverified", "trap", None
-        visit.chain = chain
+        visit.chain, visit.under_way = chain, False
         if not visit.result or visit.result.reason != reason:
             visit.result = self.publish(visit, visit.url, verdict, reason)
         if self.unsettled_starts:
@@ -4578,6 +4657,7 @@ def entries_of(findings: Findings) -> Iterator[tuple[Result, list[Entry]]]:
 # == Hints =========================================================================================
 
 SHORTEST_TYPO = 5  # Among shorter words, one letter makes another word.
+MOST_RIVALS = 100  # Among more names that are this alike, a guess is slow and poor.
 PAGE_ENDINGS = r"\.(?:html?|md)$"
 
 
@@ -4593,8 +4673,17 @@ def one_edit_apart(word: str, other: str) -> bool:
     return a[1:] in (b, b[1:]) or a == b[1:] or (a[:2] == b[1::-1] and a[2:] == b[2:])
 
 
-def shortenings(word: str) -> set[str]:
-    return {word[:n] + word[n + 1 :] for n in range(len(word) + 1)}
+def halves(word: str, length: int) -> list[tuple[object, ...]]:
+    """Return two keys, of which a word of this length that is one typo away shares at least one.
+
+    Page 12 is no typo for page 13, so the keys hold the digits too.
+    """
+    half, digits = (length - 1) // 2, late(r"\D+").sub("", word)
+    return [(length, digits, word[:half], ""), (length, digits, "", word[-half:])]
+
+
+def stem_of(name: str) -> str:
+    return (name.rpartition(".")[0] or name).lower()
 
 
 class Speller:
@@ -4602,34 +4691,26 @@ class Speller:
 
     def __init__(self, names: Iterable[str]) -> None:
         self.by_outline: dict[str, list[str]] = defaultdict(list)
-        # Page 12 is no typo for page 13, so names are only compared if their digits are the same.
-        self.by_digits: dict[str, list[str]] = defaultdict(list)
-        self.typos = functools.cache(self.index_typos)
+        self.by_half: dict[object, list[str]] = defaultdict(list)
         for name in names:
             self.by_outline[self.outline(name)].append(name)
-            self.by_digits[re.sub(r"\D+", "", name)].append(name)
+            for key in halves(stem := stem_of(name), len(stem)):
+                self.by_half[key].append(name)
 
     @staticmethod
     def outline(name: str) -> str:
-        return re.sub(r"[-_ ]+", "-", unquote(name).lower())
+        return late("[-_ ]+").sub("-", unquote(name).lower())
 
-    def index_typos(self, digits: str) -> dict[str, list[str]]:
-        index = defaultdict(list)
-        for name in self.by_digits[digits]:
-            for shorter in shortenings(name.lower()[:200]):
-                index[shorter].append(name)
-        return index
-
-    def respelling(self, name: str) -> str | None:
-        return only(self.by_outline.get(self.outline(name), ()))
-
-    def correction(self, name: str) -> str | None:
-        word = name.lower()
-        if not SHORTEST_TYPO <= len(posixpath.splitext(word)[0]) <= 200:
+    def suggest(self, name: str) -> str | None:
+        if respellings := self.by_outline.get(self.outline(name)):
+            return only(respellings)
+        stem = stem_of(name)
+        keys = (key for change in (-1, 0, 1) for key in halves(stem, len(stem) + change))
+        groups = [self.by_half.get(key, ()) for key in keys]
+        if len(stem) < SHORTEST_TYPO or sum(map(len, groups)) > MOST_RIVALS:
             return None
-        index = self.typos(re.sub(r"\D+", "", name))
-        near = {other for shorter in shortenings(word) for other in index.get(shorter, ())[:9]}
-        return only(other for other in near if one_edit_apart(word, other.lower()))
+        near = set(itertools.chain(*groups))
+        return only(other for other in near if one_edit_apart(name.lower(), other.lower()))
 
 
 class Hinter:
@@ -4666,7 +4747,7 @@ class Hinter:
 
     @functools.cached_property
     def by_lower_case(self) -> dict[str, list[str]]:
-        return self.grouped(lambda link: re.sub(PAGE_ENDINGS, "", link.lower()).rstrip("/"))
+        return self.grouped(lambda link: late(PAGE_ENDINGS).sub("", link.lower()).rstrip("/"))
 
     @functools.cached_property
     def by_name(self) -> dict[str, list[str]]:
@@ -4694,7 +4775,7 @@ class Hinter:
     def anchor_hint(self, link: str) -> str | None:
         page, name = self.findings.visit_of(link).page, unquote(link.partition("#")[2])
         speller = self.anchor_speller(page.anchors if page else frozenset())
-        anchor = speller.respelling(name) or speller.correction(name)
+        anchor = speller.suggest(name)
         return "#" + one_word(anchor) if anchor else None
 
     def file_hint(self, link: str) -> str | None:
@@ -4703,11 +4784,11 @@ class Hinter:
             return f"{self.tree.shown(bare + '.html')}, with --pretty-urls"
         if link in self.lost_from_root and (hint := self.root_hint(link)):
             return hint
-        speller, name = self.name_speller(folder), link[len(folder) :]
-        similar = self.by_lower_case.get(re.sub(PAGE_ENDINGS, "", bare.lower()), ())
-        sibling = speller.respelling(name) or speller.correction(name)
+        similar = self.by_lower_case.get(late(PAGE_ENDINGS).sub("", bare.lower()), ())
         found = only(other for other in similar if other.removesuffix("/") != bare)
-        found = found or self.moved(link) or (sibling and folder + sibling)
+        found = found or self.moved(link)
+        if not found and (sibling := self.name_speller(folder).suggest(link[len(folder) :])):
+            found = folder + sibling
         return self.tree.shown(found) if found else None
 
     def moved(self, link: str) -> str | None:
@@ -5548,7 +5629,6 @@ class Run(contextlib.ExitStack):
             findings.notes.append(f"{applies} (--write-baseline)")
 
     def deliver(self, report: Report, mail: bool = True) -> None:
-        """Write and mail the report. Its news counts as told only if that works."""
         if report.is_due and self.options.output:
             write_whole(self.options.output, render(report))
         if report.is_due and self.options.address and mail:
@@ -5787,7 +5867,8 @@ class Presenter(Watcher):
             self.present(report)
         for message in filter(None, (report.shortfall, trouble)):
             self.terminal.error(message)
-        self.run.record()
+        if not trouble:  # News that was not delivered is still news for the next run.
+            self.run.record()
         return 128 + self.signal if self.signal else 2 if trouble else report.exit_status
 
     def present(self, report: Report) -> None:

@@ -1,0 +1,2034 @@
+"""Tests of linkcheck.py, in the order of its sections. Every server is real and on loopback."""
+
+import base64
+import contextlib
+import csv
+import email
+import email.policy
+import gzip
+import html
+import io
+import json
+import logging
+import os
+import random
+import re
+import shutil
+import signal
+import socket
+import socketserver
+import sqlite3
+import ssl
+import subprocess
+import sys
+import threading
+import time
+import zlib
+from collections import deque, namedtuple
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+import linkcheck
+from linkcheck import UsageError, check, crawl
+
+SCRIPT = Path(linkcheck.__file__).resolve()
+README = SCRIPT.with_name("README.md")
+BASIC = "Basic " + base64.b64encode(b"ann:s3cret").decode()
+GZIP = "Content-Encoding: gzip"
+PATIENCE = 30  # Only a failing test waits this long.
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+
+
+# == Harness =======================================================================================
+
+Request = namedtuple("Request", "method target headers connection")
+
+
+def reply(status=200, body="", kind="text/html", headers=()):
+    body = body.encode() if isinstance(body, str) else body
+    lines = [f"HTTP/1.1 {status} X", f"Content-Length: {len(body)}", *headers]
+    lines += [f"Content-Type: {kind}"] if kind else []
+    return "\r\n".join([*lines, "", ""]).encode() + body
+
+
+def redirect(location, status=301, headers=()):
+    return reply(status, headers=[f"Location: {location}", *headers])
+
+
+def links(*urls):
+    return "".join(f'<a href="{url}">link</a>\n' for url in urls)
+
+
+def in_turn(*answers):
+    left = deque(answers)
+    return lambda request: left.popleft() if len(left) > 1 else left[0]
+
+
+def after(event, answer):
+    return lambda request: event.wait(PATIENCE) and answer
+
+
+def tagged(body, kind="text/html"):
+    tag = f'"{zlib.crc32(repr(body).encode())}"'
+    whole = reply(200, body, kind, [f"ETag: {tag}"])
+    unchanged = b"HTTP/1.1 304 X\r\n\r\n"
+    return lambda request: unchanged if request.headers.get("if-none-match") == tag else whole
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+class Server(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self, handler):
+        super().__init__(("127.0.0.1", 0), handler)
+        self.port = self.server_address[1]
+        self.ended = threading.Event()
+        threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
+
+    def handle_error(self, request, address):
+        if not isinstance(sys.exc_info()[1], OSError):
+            raise
+
+    def __exit__(self, *_):
+        self.ended.set()
+        self.shutdown()
+        self.server_close()
+
+
+class Site(Server):
+    """`site[target] = answer`, and `site / target` is its URL.
+
+    An answer is HTML, a whole response in bytes, an iterable of bytes after which the connection
+    closes, or a function of the request that returns one of these.
+    """
+
+    def __init__(self, tls=None):
+        self.tls, self.routes, self.log, self.fallback = tls, {}, [], reply(404)
+        super().__init__(SiteHandler)
+        self.host = f"127.0.0.1:{self.port}"
+
+    def __setitem__(self, target, answer):
+        self.routes[target] = answer
+
+    def __truediv__(self, target):
+        return f"{'https' if self.tls else 'http'}://{self.host}{target}"
+
+    def hits(self, target):
+        return sum(request.target == target for request in self.log)
+
+    def silence(self, request):
+        self.ended.wait(PATIENCE)
+        return []
+
+
+class SiteHandler(socketserver.BaseRequestHandler):
+    def handle(self):
+        site, peer = self.server, self.request
+        peer = site.tls.wrap_socket(peer, server_side=True) if site.tls else peer
+        with peer, peer.makefile("rb") as reader:
+            while first := reader.readline().decode("latin-1").split():
+                lines = iter(lambda: reader.readline().decode("latin-1").strip(), "")
+                fields = (line.partition(":") for line in lines)
+                headers = {name.lower(): value.strip() for name, _, value in fields}
+                request = Request(first[0], first[1], headers, self.client_address)
+                site.log.append(request)
+                if not self.answer(request, peer):
+                    return
+
+    def answer(self, request, peer):
+        answer = self.server.routes.get(request.target, self.server.fallback)
+        answer = answer(request) if callable(answer) else answer
+        if request.method == "CONNECT" and isinstance(answer, Site):
+            return tunnel(peer, answer)
+        answer = reply(body=answer) if isinstance(answer, str) else answer
+        if request.method == "HEAD":
+            answer = answer[: answer.index(b"\r\n\r\n") + 4]
+        for piece in [answer] if isinstance(answer, bytes) else answer:
+            peer.sendall(piece)
+        return isinstance(answer, bytes)
+
+
+def tunnel(peer, site):
+    def pump(source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                sink.sendall(data)
+
+    with socket.create_connection(site.server_address) as upstream:
+        peer.sendall(b"HTTP/1.1 200 Connected\r\n\r\n")
+        threading.Thread(target=pump, args=(upstream, peer), daemon=True).start()
+        pump(peer, upstream)
+
+
+@pytest.fixture(autouse=True)
+def scratch_home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        if re.match(r"(?i)\w+_proxy$|linkcheck_|netrc$|no_color$", name):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    monkeypatch.setattr(linkcheck, "FIRST_BACKOFF", 0.01)
+
+
+@pytest.fixture
+def site():
+    with Site() as server:
+        yield server
+
+
+@pytest.fixture
+def other():
+    """An external site: its port differs."""
+    with Site() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    """A PEM file with a self-signed certificate for 127.0.0.1 and its key."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs the openssl command")
+    folder = tmp_path_factory.mktemp("tls")
+    arguments = "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -keyout key -out cert"
+    command = ["openssl", *arguments.split(), "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    (folder / "both.pem").write_text((folder / "cert").read_text() + (folder / "key").read_text())
+    return str(folder / "both.pem")
+
+
+@pytest.fixture
+def tls(certificate):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate)
+    return context
+
+
+@pytest.fixture
+def secure(tls):
+    with Site(tls) as server:
+        yield server
+
+
+@pytest.fixture
+def closed_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def write(files):
+    for name, content in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def problems(report):
+    return {r.url: f"{r.verdict} {r.reason}" for r in report.results if r.is_problem}
+
+
+def broken(report):
+    return sorted(report.error_pages)
+
+
+def facts(report):
+    """All that a report says of its links, for comparing two runs."""
+    names = "url", "verdict", "reason", "status", "internal", "depth", "hint", "sources"
+    return [([getattr(r, name) for name in names], list(r.redirects)) for r in report.results]
+
+
+def start(*arguments, script=SCRIPT):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen([sys.executable, script, *map(str, arguments)], **pipes)
+
+
+def finish(process, stdin=b""):
+    out, err = process.communicate(stdin, timeout=PATIENCE)
+    out, err = (text.decode().replace(os.linesep, "\n") for text in (out, err))
+    assert "Traceback" not in err, err
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def run(*arguments, stdin=b""):
+    return finish(start(*arguments), stdin)
+
+
+def rendered(*targets, **options):
+    return linkcheck.render(check(*targets, newline="unix", **options)).decode()
+
+
+def jumble(pick, pieces, most):
+    return "".join(pick.choices(pieces, k=pick.randrange(most)))
+
+
+def random_site(site, seed, count=40):
+    """Fill a site with pages, redirects and gaps, and return them: lists of links, or a target."""
+    pick = random.Random(seed)
+    paths = ["/", *(f"/p{n}" for n in range(count))]
+    pages = {path: pick.sample(paths, 4) for path in paths if path == "/" or pick.random() < 0.8}
+    pages.update({path: pick.choice(paths) for path in pick.sample(paths[1:], count // 8)})
+    for path, page in pages.items():
+        if isinstance(page, str):
+            site[path] = redirect(page)
+        else:
+            hrefs = (target + pick.choice(["", "", "#here", "#lost"]) for target in page)
+            site[path] = tagged("<p id=here>" + links(*hrefs))
+    return pages
+
+
+# == Options =======================================================================================
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "value"),
+    [
+        ("timeout", "15m", 900),
+        ("timeout", 0.5, 0.5),
+        ("max_page_size", "500K", 512_000),
+        ("delay", "0.5-2s", (0.5, 2)),
+        ("delay", (1, 2), (1, 2)),
+        ("accept", "403, 500-599", ((403, 403), (500, 599))),
+        ("accept", [404], ((404, 404),)),
+        ("header", {"x-key": "a: b"}, (("X-Key", "a: b"),)),
+        ("types", "A,img", ("a", "img")),
+        ("insecure", "Off", False),
+        ("output", Path("r.json"), "r.json"),
+    ],
+)
+def test_values_are_converted(name, given, value):
+    assert getattr(linkcheck.load_options({name: given}), name) == value
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"threads": 0}, "--threads: expected a whole number"),
+        ({"timeout": "nan"}, "--timeout: expected a duration"),
+        ({"timeout": -1}, "--timeout: expected a duration"),
+        ({"delay": "3-1"}, "runs backwards"),
+        ({"exclude": "("}, "no regular expression"),
+        ({"threds": 1}, "unknown option 'threds'"),
+        ({"subject": "a\r\nBcc: x"}, "line breaks"),
+        ({"address": "not an address"}, "no e-mail address"),
+        ({"resume": True}, "--resume needs --state"),
+        ({"when": "change"}, "needs --state"),
+        ({"smtp_username": "ann"}, "needs --tls"),
+        ({"depth": object()}, "expected text or a number"),
+    ],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(UsageError, match=message):
+        linkcheck.load_options(options)
+
+
+def test_the_command_line_beats_the_config_file_which_beats_the_defaults():
+    text = "\ufeff[LinkCheck]\r\nRecursive = yes\r\nthreads = 3\r\nexclude = a%20\r\n  b{1,2}\r\n"
+    write({"c.ini": text})
+    options = linkcheck.load_options({"config": "c.ini", "workers": 5})
+    assert (options.internal, options.threads, options.retries) == ("follow", 5, 2)
+    assert [pattern.pattern for pattern in options.exclude] == ["a%20", "b{1,2}"]
+    assert linkcheck.load_options({"config": "c.ini", "internal": "check"}).internal == "check"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "password = s3cret",
+        "[linkcheck]\npassword s3cret",
+        "[linkcheck]\nheader = s3cret",
+        "[linkcheck]\npassword = a\npassword = s3cret",
+        "[linkcheck]\npasword = s3cret",
+        "[host a.test]\nthreads = 1",
+        "[hosts]\n",
+    ],
+)
+def test_a_bad_config_file_is_refused_without_quoting_secrets(text):
+    write({"c.ini": text})
+    with pytest.raises(UsageError, match=r"c\.ini") as caught:
+        linkcheck.load_options({"config": "c.ini"})
+    assert "s3cret" not in str(caught.value)
+
+
+def test_the_readme_lists_exactly_the_options_of_help():
+    section = README.read_text(encoding="utf-8").partition("\n## Options\n")[2].split("\n## ")[0]
+    cells = "".join(re.findall(r"(?m)^\| (`.*?) \|", section))
+    in_help = "".join(re.findall(r"(?m)^  (-\S.*?)(?:  |$)", run("--help").stdout))
+    flags = re.compile(r"(?<![a-z-])--?[a-zA-Z][a-z-]*")
+    assert set(flags.findall(cells)) == set(flags.findall(" ".join(in_help.split(","))))
+
+
+# == URLs and targets ==============================================================================
+
+
+@pytest.mark.parametrize(
+    ("address", "link"),
+    [
+        ("", "http://h.test/a/b?q"),
+        ("?", "http://h.test/a/b?"),
+        ("c//d", "http://h.test/a/c//d"),
+        ("..\\..\\x", "http://h.test/x"),
+        ("/x/%2E%2e/y/.", "http://h.test/y/"),
+        ("http:c", "http://h.test/a/c"),
+        ("https:c", "https://c/"),
+        ("//O.test:80", "http://o.test/"),
+        ("HTTPS://u:p@o.test:0443?a b'", "https://o.test/?a%20b%27"),
+        ("/é %zz{}", "http://h.test/%C3%A9%20%zz%7B%7D"),
+        ("//Faß.de", "http://xn--fa-hia.de/"),
+        ("//0x7f.1", "http://127.0.0.1/"),
+        ("//[0:0::1]:81", "http://[::1]:81/"),
+        ("MailTo:a b@c", "mailto:a%20b@c"),
+        ("http://u:p@h:83736/", "!http://h:83736/"),
+        ("http://[bad/", "!http://[bad/"),
+        ("http://a b/", "!http://a%20b/"),
+        ("http://1.2.3.256/", "!http://1.2.3.256/"),
+    ],
+)
+def test_addresses_resolve_as_in_a_browser(address, link):
+    assert linkcheck.resolve(address, "http://h.test/a/b?q") == link
+
+
+def test_any_address_gives_one_ascii_word_that_resolves_to_itself():
+    pieces = [*"/\\.:?@[]% aé0ß\x7f", "http:", "https://", "%2e", "..", "0x", "::1", "\u200d"]
+    pick = random.Random(1)
+    for _ in range(5000):
+        link = linkcheck.resolve(jumble(pick, pieces, 9).strip(), "http://h.test/a/b")
+        assert re.fullmatch("[!-~]+", link) and not link.startswith("/")
+        assert not link.startswith(linkcheck.WEB) or linkcheck.resolve(link) == link
+
+
+@pytest.mark.parametrize(
+    ("typed", "url"),
+    [
+        ("example.test/docs", "https://example.test/docs"),
+        ("localhost:8000", "http://localhost:8000/"),
+        ("10.0.0.1/x", "http://10.0.0.1/x"),
+        ("[::1]:8000", "http://[::1]:8000/"),
+        ("ann:pw@example.test", "https://example.test/"),
+    ],
+)
+def test_a_typed_address_gets_a_scheme(typed, url):
+    assert linkcheck.Targets([typed]).links == [url]
+
+
+@pytest.mark.parametrize(
+    "typed", ["docs", "./x.y", "READM.md", "v1.2/gone", "/no/such", "ftp://h.test/", "", "a.txt:x"]
+)
+def test_what_looks_like_a_mistyped_path_is_never_requested(typed):
+    os.mkdir("v1.2")
+    with pytest.raises(UsageError):
+        linkcheck.Targets([typed])
+
+
+def test_a_bad_start_url_is_refused_without_its_password():
+    with pytest.raises(UsageError, match="no valid") as caught:
+        check("http://ann:s3/cret@h.test/")
+    assert "cret" not in str(caught.value)
+
+
+# == CSS and HTML ==================================================================================
+
+
+@pytest.mark.parametrize(
+    ("css", "values"),
+    [
+        ("""a{b:URL( x.png ) url("y (1).png") url('z')}""", ["x.png", "y (1).png", "z"]),
+        ('@import "a.css"; @import url(b.css) print;', ["a.css", "b.css"]),
+        ('/* url(no) */ a{content:"url(no)"; b:url(#f) url() myurl(no)}', []),
+        ("@namespace s url(http://no); @supports (b:url(no)) {a{b:url(yes)}}", ["yes"]),
+        ('a{b:image-set("1.png" 1x, url(2.png) type("image/png")); c:"no"}', ["1.png", "2.png"]),
+        (r"a{b:url(a\)b\20 c)}", ["a)b c"]),
+    ],
+)
+def test_links_in_css(css, values):
+    assert linkcheck.stylesheet_links([css]).values == values
+
+
+@pytest.mark.parametrize(
+    ("markup", "values"),
+    [
+        ("<A HREF=a/>x<a title='a>b' href = 'b'><a href=c href=no><img/src=d>", "a/ b c d"),
+        ('<a href="?a&copy=1&amp;b&#52;&lt&notit;">', "?a&copy=1&b4<&notit;"),
+        (f"<a href = '&#{'9' * 5000};%41\xa0'>", "\ufffd%41\xa0"),
+        ("<a href==a>", "=a"),
+        ("<!--><a href=a><!-- <a href=no> --!><a href=b><![x]><a href=c><?<a href=no>", "a b c"),
+        ("<title><a href=no></title><textarea><a href=no></TEXTAREA ><a href=a>", "a"),
+        ("<script><!--<script></script><a href=no>--></script><a href=a>", "a"),
+        ("<p title='<a href=no>'></p title='<a href=no>'><a data-href=no>", ""),
+        ("<template><template></template><a href=no></template><a href=a>", "a"),
+        ("<template shadowrootmode=open><a href=a></template>", "a"),
+        ("<noscript><img src=a></noscript><svg><title/><use href=b#i /><use href=#i />", "a b#i"),
+        ('<img srcset="a,1.png 1x,b.png, c.png 2x (a, b),d">', "a,1.png b.png c.png d"),
+        ("<link rel=preconnect href=no><form action=no><input src=no><img src=''>", ""),
+        ("<input type=IMAGE src=a><td background=b><object data=c><video poster=d>", "a b c d"),
+        (
+            """<meta http-equiv=refresh content="1;URL='a'"><meta http-equiv=refresh content=9>""",
+            "a",
+        ),
+        ('<p style="color:rgb(0,0,0);b:url(a)"><style>b{c:url(b)}</style>', "a b"),
+        ("<a href=a><plaintext></plaintext><a href=no>", "a"),
+        ('<a href=a><a href="unfinished', "a"),
+    ],
+)
+def test_links_in_html(markup, values):
+    assert " ".join(linkcheck.html_links([markup]).values) == values
+
+
+def test_xhtml_closes_empty_elements_and_has_cdata():
+    markup = '<script src="a"/><![CDATA[ > <a href="no"> ]]><a href="b"/>'
+    assert linkcheck.html_links([markup], xml=True).values == ["a", "b"]
+
+
+class LongWay(linkcheck.LinkParser):
+    """Sends every tag through html.parser."""
+
+    def take_short_cut(self, text, position, limit):
+        return position
+
+    def match_plain(self, text, position):
+        return None
+
+
+def random_markup(pick):
+    tags = "a a a p span img link meta td script style title template base A svg".split()
+    names = "href href id name class src style srcset rel title data-id HREF background".split()
+    values = [
+        "x",
+        "y#z",
+        "",
+        "a b",
+        "url(u)",
+        "rgb(1)",
+        "a&amp;b",
+        "<a href=q>",
+        "stylesheet",
+        "é/",
+    ]
+    noise = [*"<>\"'=/ \n&\xa0", "<!--", "-->", "<!", "text " * 70, "</a>", "</script>", "</style>"]
+    pieces = []
+    for _ in range(pick.randrange(150)):
+        attributes = (
+            f"{pick.choice(['', ' ', ' ', ' ', ' ', chr(10)])}{pick.choice(names)}"
+            + pick.choice(['="%s"', '="%s"', "='%s'", "=%s", " = '%s'"]) % pick.choice(values)
+            for _ in range(pick.randrange(4))
+        )
+        tag = pick.choice(tags)
+        pieces.append(f"<{tag} {''.join(attributes).strip()}{pick.choice(['>', '>', '/>', ' >'])}")
+        pieces += [pick.choice(noise)] * (pick.random() < 0.4)
+        pieces += [f"</{tag}>"] * (pick.random() < 0.9)
+    return "".join(pieces)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_short_cut_in_any_chunks_equals_plain_tokenising(seed):
+    pick, found = random.Random(seed), 0
+    for _ in range(40):
+        markup, quick, slow = random_markup(pick), linkcheck.LinkParser(), LongWay()
+        quick.least_backlog = 1
+        cuts = sorted(pick.choices(range(len(markup) + 1), k=30))
+        for begin, end in zip([0, *cuts], [*cuts, None]):
+            quick.feed(markup[begin:end])
+        quick.close()
+        slow.feed(markup)
+        slow.close()
+        assert vars(quick.links) == vars(slow.links)
+        found += len(slow.links.values)
+    assert found > 50
+
+
+@pytest.mark.parametrize("tail", ["<a ", "<!--", '<p x="', "<", "<script>", "<style>url("])
+def test_unfinished_markup_is_not_scanned_again_for_each_chunk(tail):
+    class Counting(linkcheck.LinkParser):
+        least_backlog, scanned = 1, 0
+
+        def scan(self, text, limit):
+            self.scanned += len(text)
+            return super().scan(text, limit)
+
+    parser, markup = Counting(), links("a") + tail * 30_000
+    for begin in range(0, len(markup), 100):
+        parser.feed(markup[begin : begin + 100])
+    parser.close()
+    assert parser.links.values[0] == "a" and parser.scanned < 5 * len(markup)
+
+
+def test_no_text_trips_the_small_parsers():
+    pieces = [*"()'\"\\,;:/*$% \n#é", "url(", "@import", "/*", "1x", "allow:", "user-agent:*\n"]
+    pick = random.Random(2)
+    for _ in range(3000):
+        text = jumble(pick, pieces, 14)
+        assert all(0 <= offset < len(text) for offset, *_ in linkcheck.css_links(text))
+        assert all(url and url in text and " " not in url for url in linkcheck.srcset_links(text))
+        assert linkcheck.Robots(text, "bot").allows("http://h.test/robots.txt")
+
+
+# == Markdown ======================================================================================
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ('[x](a "t") ![y](<b c>) [![z](d)](e(1)) [w](\\(f&amp;)', "a,b c,e(1),d,(f&"),
+        ("[x][R] [r][] [r] [none] [x][none]\n\n> [r]: a 'title'\n\n[unused]: no", "a,a,a"),
+        ("<http://a> (www.b.test/c). http://d.test/e_(f)!", "http://a,http://www.b.test/c,http://d.test/e_(f)"),
+        ("[http://no.test](a) `[x](no)` \\[x](no) <!-- [x](no) --> ``a`[x](no)``", "a"),
+        ("```\n[x](no)\n```\n~~~~\n~~~\n[x](no)\n~~~~\n\n    [x](no)\n\n\t[x](no)", ""),
+        ("- a\n\n    [x](a)\n\n      [x](no)\n1. ```\n   [x](no)\n   ```\n   [x](b)", "a,b"),
+        ("> [x\n> y](a)\nlazy\n    [x](b)\n> ```\n> [x](no)\n\n[x](c)", "a,b,c"),
+        ("| ` | b |\n|---|---|\n| `x | [x](a) ` |", "a"),
+        ("---\nurl: http://no.test\n---\n[x](a)", "a"),
+        ("x[^1]\n\n[^1]: note\n\n    [x](a)", "a"),
+        ('<div>\n[x](no) <img src="a">\n</div>\n\n[x](b) <a\nhref="c">', "a,b,c"),
+        ("<!--\n\n[x](no)\n\n-->\n[a [b](c) d](no) ![[e](no)](f)", "c,f"),
+    ],
+)  # fmt: skip
+def test_links_in_markdown(text, values):
+    assert ",".join(linkcheck.markdown_links([text]).values) == values
+
+
+@pytest.mark.parametrize(
+    ("text", "anchors"),
+    [
+        ("# A & B #\n## Größe\nTwo\n---\n## größe\n# größe-1", "a--b größe two größe-1 größe-1-1"),
+        ("# `a_b()` _c_ __d__ e_f_g \\_h", "a_b-c-d-e_f_g-_h"),
+        ("# [Link](x) ![logo](y) <b>&eacute;</b> 🎉", "link--é-"),
+        ('<a name="x"></a>\n\n> - # Deep\n\n```\n# no\n```', "x deep"),
+    ],
+)
+def test_heading_anchors_are_githubs(text, anchors):
+    assert " ".join(linkcheck.markdown_links([text]).anchors) == anchors
+
+
+def test_every_markdown_link_is_placed_at_its_start():
+    pieces = [*"[]()<>`\\!#|-*\t\n\n \n", "> ", "- ", "[a](b)", "[r]", "\n[r]: c\n", "http://d.e"]
+    pieces += ["<img src=f>", "\n|-|\n", "===", "```", "    "]
+    pick, count = random.Random(3), 0
+    for _ in range(3000):
+        text = jumble(pick, pieces, 25)
+        found, lines = linkcheck.markdown_links([text]), text.split("\n")
+        for line, column, written in zip(found.lines, found.columns, found.written):
+            assert lines[line - 1][column - 1] == written[0] and written[0] in "[!<h"
+            count += 1
+    assert count > 1000
+
+
+# == Sitemaps and robots ===========================================================================
+
+
+def sitemap(kind, *urls):
+    entry = "url" if kind == "urlset" else "sitemap"
+    entries = "".join(f"\n<{entry}><loc> {html.escape(url)} </loc></{entry}>" for url in urls)
+    text = f'\n<?xml version="1.0"?><{kind} xmlns="http://www.sitemaps.org/schemas/sitemap/0.9">'
+    return f"{text}{entries}</{kind}>".encode()
+
+
+def test_sitemaps_are_found_through_robots_and_reveal_orphans(site):
+    site["/robots.txt"] = reply(200, f"Sitemap: {site / '/index.xml'}", "text/plain")
+    site["/index.xml"] = reply(200, sitemap("sitemapindex", site / "/map.xml.gz"), "text/xml")
+    listed = [site / path for path in ("/", "/new", "/orphan", "/dead")]
+    site["/map.xml.gz"] = reply(200, gzip.compress(sitemap("urlset", *listed)), "application/gzip")
+    site["/"], site["/old"], site["/new"] = links("/old"), redirect("/new"), "ok"
+    site["/orphan"] = links("/gone", "/orphan")
+    report = check(site / "/", sitemap=True)
+    assert (report.orphans, broken(report)) == (
+        [site / "/orphan"],
+        [site / "/dead", site / "/gone"],
+    )
+    assert report.pages[site / "/dead"].sources[0][:4] == (site / "/map.xml.gz", 6, 6, "loc")
+    assert broken(check(site / "/index.xml")) == broken(report)
+
+
+def test_a_missing_sitemap_is_mentioned_and_is_no_dead_link(site):
+    site["/"] = "ok"
+    report = check(site / "/", sitemap=True)
+    assert report.is_ok and "o sitemap at" in report.statistics()[3]
+
+
+@pytest.mark.parametrize("text", ["<urlset><url>", '<!DOCTYPE urlset [<!ENTITY a "b">]><urlset/>'])
+def test_a_malformed_sitemap_does_not_pass(site, text):
+    site["/map.xml"] = reply(200, text, "text/xml")
+    assert problems(check(site / "/map.xml")) == {site / "/map.xml": "broken protocol"}
+
+
+@pytest.mark.parametrize(
+    ("rules", "path", "allowed"),
+    [
+        ("Disallow: /\nAllow: /a", "/a/b", True),
+        ("Allow: /a\nDisallow: /a/b", "/a/b", False),
+        ("Disallow: /a\nAllow: /a", "/a", True),
+        ("Disallow: /*.pdf$", "/a.pdf.pdf", False),
+        ("Disallow: /*.pdf$", "/a.pdf?x", True),
+        ("Disallow: /é%7e # note", "/%c3%a9~", False),
+        ("Disallow: /a%2Fb", "/a/b", True),
+        ("Disallow: /\nUser-agent: other\nUser-agent: LinkCheck/2\nDisallow:", "/a", True),
+        ("Disallow: /" + "*a" * 50 + "b", "/" + "a" * 99, True),
+    ],
+)
+def test_robots_rules_follow_rfc_9309(rules, path, allowed):
+    robots = linkcheck.Robots(f"User-agent: *\n{rules}", "linkcheck/1.0")
+    assert robots.allows(f"http://h.test{path}") == allowed
+
+
+def test_robots_is_obeyed_on_request_at_home_and_always_abroad(site, other):
+    rules = reply(200, "\ufeffUser-agent: *\r\nDisallow: /private", "text/plain")
+    site["/robots.txt"] = other["/robots.txt"] = rules
+    site["/"], other["/"] = links("/private", other / "/", other / "/private1"), links("/private2")
+    other["/private1"] = links("/behind")
+    assert broken(check(site / "/", external="follow")) == [site / "/private"]
+    assert sorted(r.target for r in other.log) == ["/", "/private1", "/robots.txt"]
+    assert check(site / "/", robots=True).pages[site / "/private"].reason == "robots"
+
+
+# == Pages =========================================================================================
+
+
+@pytest.mark.parametrize(
+    ("body", "kind", "target"),
+    [
+        (links("/é?é").encode(), "text/html", "/%C3%A9?%C3%A9"),
+        (links("/€?€").encode("cp1252"), "text/html; charset=ISO-8859-1", "/%E2%82%AC?%80"),
+        (links("/?&#1078;").encode(), "text/html;charset=latin1", "/?%26%231078%3B"),
+        (links("/é?é").encode("utf-16"), "text/html; charset=latin1", "/%C3%A9?%C3%A9"),
+        (("<meta charset='koi8-r'/>" + links("/ж")).encode("koi8-r"), "text/html", "/%D0%B6"),
+        (("<!-- <meta charset=koi8-r> -->" + links("/ж")).encode(), "text/html", "/%D0%B6"),
+        (("<meta charset=utf-16>" + links("/ж")).encode(), "text/html; charset=hex", "/%D0%B6"),
+        (links("/sniffed").encode(), None, "/sniffed"),
+        ('@charset "koi8-r";a{b:url(/ж)}'.encode("koi8-r"), "text/css", "/%D0%B6"),
+    ],
+)
+def test_the_declared_charset_is_honoured(site, body, kind, target):
+    site["/"] = reply(200, body, kind)
+    assert broken(check(site / "/")) == [site / target]
+
+
+@pytest.mark.parametrize(
+    ("coding", "pack"),
+    [
+        ("gzip", gzip.compress),
+        ("gzip", lambda data: gzip.compress(data[:9]) + gzip.compress(data[9:]) + b"\0\0"),
+        ("deflate", zlib.compress),
+        ("deflate", lambda data: zlib.compress(data)[2:-4]),
+        ("UTF-8", bytes),
+    ],
+)
+def test_compressed_and_chunked_pages_are_read(site, coding, pack):
+    body = pack(b" " * 200_000 * (coding != "UTF-8") + links("/gone").encode())
+    head = f"HTTP/1.1 200 X\r\nContent-Type: text/html\r\nContent-Encoding: {coding}\r\n"
+    chunks = b"".join(b"1\r\n%c\r\n" % byte for byte in body)
+    site["/"] = head.encode() + b"Transfer-Encoding: chunked\r\n\r\n" + chunks + b"0\r\n\r\n"
+    assert broken(check(site / "/")) == [site / "/gone"]
+
+
+def test_every_occurrence_has_its_place_and_text(site):
+    site["/"] = '<p>é <a href="gone#x">Old\n<b>prices</b></a>\r\n\r  <img src=gone alt="A &amp; B">'
+    sources = check(site / "/", show_source=True).pages[site / "/gone"].sources
+    assert [source[1:] for source in sources] == [
+        (1, 6, "a", "Old prices", '<a href="gone#x">'),
+        (4, 3, "img", "A & B", '<img src=gone alt="A &amp; B">'),
+    ]
+
+
+def test_the_first_base_applies_to_the_whole_page(site):
+    site["/"] = links("a") + '<base target=x><base href="/one/"><base href="/two/">' + links("#b")
+    assert broken(check(site / "/")) == [site / "/one/", site / "/one/a"]
+
+
+def test_a_bomb_stops_at_the_size_limit(site):
+    site["/"] = links("/bomb#x")
+    site["/bomb"] = reply(200, gzip.compress(bytes(10**6)) * 50, headers=[GZIP])
+    report = crawl(site / "/", max_page_size="1M")
+    assert problems(report) == {site / "/bomb": "unverified too-large"}
+    assert "--max-page-size" in report.statistics()[3]
+
+
+# == Files =========================================================================================
+
+
+def test_a_directory_is_served_as_a_static_host_would():
+    hrefs = "guide", "guide/#top-1", "empty/", "about", "Logo.png", "logo.png/", "/../logo.png?v"
+    write({"site/index.html": links(*hrefs), "site/logo.png": "", "site/about.html": ""})
+    write({"site/guide/index.html": "<p id=top-1>" + links("../no such#x"), "site/empty/x": ""})
+    write({"site/.cache/x.html": links("no"), "site/node_modules/x.html": links("no")})
+    want = ["site/Logo.png", "site/about", "site/empty/", "site/logo.png/", "site/no%20such"]
+    assert broken(check("site")) == want
+    assert broken(check("site/", pretty_urls=True)) == [url for url in want if url != "site/about"]
+    assert [s.page for s in check("site").pages[want[-1]].sources] == ["site/guide/index.html"]
+
+
+def test_awkward_file_names():
+    write({"s/é %41 #.html": links("%C3%A9%20%2541%20%23.html#no", "a%2Fb"), "s/a/b": ""})
+    report = check("s")
+    assert broken(report) == ["s/a/b", "s/é%20%41%20%23.html#no"]
+    assert report.problems[0].sources[0].page == "s/é %41 #.html"
+
+
+@posix_only
+def test_symlink_loops_dangling_links_and_pipes_end():
+    write({"s/index.html": links("loop/index.html", "self", "pipe.html")})
+    os.symlink(".", "s/loop")
+    os.symlink("self", "s/self")
+    os.mkfifo("s/pipe.html")
+    assert broken(check("s")) == ["s/pipe.html", "s/self"]
+    assert "unverified trap" in problems(crawl("s")).values()
+
+
+def test_an_unreadable_file_is_reported_and_the_rest_go_on(monkeypatch):
+    def guarded(path, *arguments, **options):
+        if "secret" in str(path):
+            raise PermissionError(13, "Permission denied")
+        return open(path, *arguments, **options)
+
+    write({"s/secret.html": "", "s/open.html": links("gone")})
+    monkeypatch.setattr(linkcheck, "open", guarded, raising=False)
+    assert {r.url: r.status for r in check("s").problems} == {"s/gone": 404, "s/secret.html": 403}
+
+
+def test_the_root_of_a_single_file_is_unknown_until_given():
+    write({"s/a/p.html": links("/x.html", "../x.html", "../../up.html"), "s/x.html": ""})
+    report = check("s/a/p.html")
+    assert broken(report) == ["up.html"] and "--root" in report.statistics()[3]
+    assert broken(check("s/a/p.html", root="s")) == ["s/up.html"]
+
+
+def test_links_to_the_published_site_stay_on_disk(other):
+    hrefs = other / "/docs/new.html", other / "/docs", "/docs/no.html", "/outside"
+    write({"s/index.html": links(*hrefs), "s/new.html": ""})
+    assert broken(check("s", site_url=other / "/docs")) == [other / "/outside", "s/no.html"]
+    assert [request.target for request in other.log] == ["/outside"]
+
+
+def test_markdown_links_are_those_of_a_repository():
+    text = "[a](/README.md#Top-Title) [b](../src) [c](../#top-title) [d](g.md#L3) [e](/no.md)"
+    write({".git": "", "README.md": "# Top title", "docs/g.md": text, "src/x": ""})
+    assert broken(check("docs")) == ["no.md"]
+
+
+def test_exclusions_apply_to_the_files_of_a_directory():
+    write({"s/index.html": links("drafts/a.html"), "s/drafts/a.html": links("gone")})
+    assert check("s", ignore="s/drafts").is_ok and check("s", exclude="^s/drafts/").is_ok
+    assert not check("s").is_ok
+
+
+def test_a_directory_with_nothing_to_check_is_an_error():
+    write({"s/notes.txt": ""})
+    with pytest.raises(UsageError, match="nothing to check"):
+        check("s")
+
+
+def test_a_remote_page_cannot_reach_the_disk(site):
+    write({"secret.html": links(site / "/leak"), "s/index.html": links(site / "/")})
+    uri = Path("secret.html").resolve().as_uri()
+    site["/"], site["/hop"] = links(uri, "/hop"), redirect(uri)
+    report = crawl("s", site / "/", external="follow")
+    assert (report.pages[site / "/hop"].reason, site.hits("/leak")) == ("scheme", 0)
+
+
+# == Writing and the mirror ========================================================================
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    write({"r.txt": "old"})
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(UsageError, match="No space"):
+        linkcheck.write_whole("r.txt", b"new")
+    assert (os.listdir(), Path("r.txt").read_text()) == (["r.txt"], "old")
+
+
+def test_mirror_names_are_portable_and_never_collide():
+    pieces = [
+        *"aA/./.?:*|~ é",
+        "%2F",
+        "%2e",
+        "%41",
+        "%00",
+        "%ff",
+        ".html",
+        "index",
+        "con",
+        "n" * 99,
+    ]
+    pick, files, directories = random.Random(4), {}, set()
+    for _ in range(5000):
+        url = linkcheck.resolve("http://h.test/" + jumble(pick, pieces, 7))
+        names = linkcheck.mirror_path(url)
+        for name in names:
+            assert not re.search(r'(?i)[\0-\x1f<>:"/\\|?*]|[. ]$|^con(\.|$)|^$', name)
+            assert len(name.encode()) < 200
+        assert files.setdefault("/".join(names).casefold(), url) == url
+        directories.update("/".join(names[:n]).casefold() for n in range(len(names)))
+    assert directories.isdisjoint(files)
+
+
+@pytest.mark.parametrize(
+    ("url", "path"),
+    [
+        ("https://h.test/", "h.test/index.html"),
+        ("http://h.test:81/v1.2/caf%C3%A9%20x.tar.gz", "h.test_81/v1.2/café x.tar.gz"),
+        ("http://h.test/About?x", "h.test/About~db176ee33585"),
+        ("http://h.test/d/index.html", "h.test/d/index~a605e5cf576e.html"),
+    ],
+)
+def test_mirror_names_never_change(url, path):
+    assert "/".join(linkcheck.mirror_path(url)) == path
+
+
+def mirrored(site):
+    folder = Path("m", site.host.replace(":", "_"))
+    return {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
+
+
+def test_a_mirror_holds_the_bytes_of_internal_files_within_its_prefix(site, other):
+    blob = random.Random(5).getrandbits(8 * 300_000).to_bytes(300_000, "big")
+    page = links("big.bin", "/outside.html", other / "/x.html", "gone.html") + "\r\n"
+    site["/d/"], site["/d/big.bin"] = page, reply(200, blob, "application/octet-stream")
+    site["/outside.html"] = other["/x.html"] = "ok"
+    check(site / "/d/", mirror="m", within=site / "/d/", max_page_size="100k")
+    saved = {name: path.read_bytes() for name, path in mirrored(site).items()}
+    assert saved == {"d/index.html": page.encode(), "d/big.bin": blob} and not mirrored(other)
+
+
+def test_a_later_run_replaces_only_with_whole_and_changed_files(site):
+    site["/"] = links("same.html", "new.html", "cut.html", "lost.html", "down.html")
+    site.fallback = site["/lost.html"] = tagged("old")
+    check(site / "/", mirror="m")
+    files = mirrored(site)
+    os.utime(files["same.html"], (1, 1))
+    files["lost.html"].unlink()
+    site["/same.html"], site["/new.html"] = "old", "new"
+    site["/cut.html"], site["/down.html"] = [reply(200, "newer")[:-1]], reply(500)
+    check(site / "/", mirror="m")
+    assert [n for n, p in files.items() if p.read_text() != "old"] in (
+        ["index.html", "new.html"],
+        ["new.html", "index.html"],
+    )
+    assert files["same.html"].stat().st_mtime == 1
+
+
+def test_a_mirror_that_cannot_be_written_is_no_broken_link(site):
+    site["/"] = "ok"
+    write({f"m/{site.host.replace(':', '_')}": "a file in the way"})
+    with pytest.raises(UsageError, match="cannot write to the mirror"):
+        check(site / "/", mirror="m")
+
+
+@pytest.mark.parametrize(
+    ("markup", "left"),
+    [
+        (b"<p ONCLICK='x()' class=a>\xe9&eacute;</p>\r\n", b"<p class=a>\xe9&eacute;</p>\r\n"),
+        (b'<a href=" Java&#9;Script:x()">l</a><br />', b"<a>l</a><br />"),
+        (b"<script>'<p>'</script><object data=a><embed src=b>fallback</object>", b"fallback"),
+        (b"<<script></script>script>x()", b"&lt;script>x()"),
+        (b"<!-- <script> --><a href=a/>1 < 2", b"<!-- <script> --><a href=a/>1 < 2"),
+    ],
+)
+def test_clean_strips_active_content_and_keeps_every_other_byte(markup, left):
+    assert linkcheck.cleaned(markup, "text/html") == left
+
+
+# == Access ========================================================================================
+
+
+def test_secrets_stay_with_the_named_origin(site, other):
+    site["/"], site["/hop"] = links(other / "/direct", "/hop"), redirect(other / "/hopped")
+    check(f"http://ann:s3cret@{site.host}/", header=["X-Token: t", "Accept-Language: de"])
+    assert {(r.headers["authorization"], r.headers["x-token"]) for r in site.log} == {(BASIC, "t")}
+    assert [r.headers["accept-language"] for r in other.log] == ["de", "de"]
+    assert not any({"authorization", "x-token"} & set(r.headers) for r in other.log)
+
+
+def test_a_start_url_that_moves_takes_no_secret_along(site, other, monkeypatch):
+    monkeypatch.setenv("LINKCHECK_PASSWORD", "s3cret")
+    site["/"], other["/"] = redirect(other / "/"), links("/gone")
+    assert broken(crawl(site / "/", username="ann")) == [other / "/gone"]
+    assert site.log[0].headers["authorization"] == BASIC
+    assert not any("authorization" in request.headers for request in other.log)
+
+
+@pytest.mark.parametrize(
+    ("target", "origin", "sent"),
+    [
+        ("http://a.test", "https://a.test", {"X-All"}),
+        ("https://a.test", "http://a.test", set()),
+        ("https://a.test", "https://a.test:8443", set()),
+        ("https://a.test", "https://sub.a.test", set()),
+        ("https://a.test", "https://accepted.test", {"X-All"}),
+        ("https://a.test", "http://accepted.test", set()),
+        ("https://a.test", "https://section.test", {"X-One", "Authorization"}),
+        ("http://a.test", "http://section.test", set()),
+        ("https://a.test", "https://netrc.test", set()),
+        ("https://netrc.test", "https://netrc.test", {"X-All", "Authorization"}),
+    ],
+)
+def test_which_origins_get_secrets(target, origin, sent):
+    write({"c.ini": "[host section.test]\nheader = X-One: 1\nusername = ann"})
+    write({".netrc": '\ufeffmachine netrc.test login ann password "a b"\r\ndefault login x'})
+    given = {"config": "c.ini", "header": "X-All: 1", "accepted_hosts": "accepted.test"}
+    access = linkcheck.Access(linkcheck.load_options(given), linkcheck.Targets([target]))
+    assert set(access.headers_for(origin)) & {"X-All", "X-One", "Authorization"} == sent
+
+
+def test_a_cookie_file_is_sent_by_host_path_and_age(site):
+    rows = ["#HttpOnly_127.0.0.1 FALSE / FALSE 0 sid 42", "127.0.0.1 FALSE /a FALSE 0 deep 1"]
+    rows += ["127.0.0.1 FALSE / FALSE 9 old 1", "127.0.0.1 FALSE / TRUE 0 tls 1"]
+    rows += [".other.test TRUE / FALSE 0 far 1"]
+    write({"c.txt": "\ufeff# A comment\r\n\r\n" + "\r\n".join(rows).replace(" ", "\t")})
+    site["/"] = links("/a/b", "/ab")
+    check(site / "/", cookies="c.txt")
+    sent = {request.target: request.headers["cookie"] for request in site.log}
+    assert sent == {"/": "sid=42", "/a/b": "deep=1; sid=42", "/ab": "sid=42"}
+
+
+def test_cookies_live_only_within_their_redirect_chain(site):
+    bounce = redirect("/bounce", 302, ["Set-Cookie: seen=1; Path=/"])
+    site["/"], site["/next"], site["/loop"] = links("/bounce", "/loop"), "ok", redirect("/loop")
+    site["/bounce"] = lambda request: links("/next") if "cookie" in request.headers else bounce
+    assert problems(crawl(site / "/")) == {site / "/loop": "broken redirect-loop"}
+    assert [r.target for r in site.log if "cookie" in r.headers] == ["/bounce"]
+    assert site.hits("/next") == 1
+
+
+def test_certificates_are_verified(secure, certificate):
+    secure["/"] = links("/gone")
+    assert problems(check(secure / "/")) == {secure / "/": "broken tls"}
+    assert broken(check(secure / "/", ca_file=certificate)) == [secure / "/gone"]
+    assert broken(check(secure / "/", insecure=True)) == [secure / "/gone"]
+
+
+def test_a_client_certificate_is_shown_to_named_origins_only(secure, site, certificate):
+    secure.tls.verify_mode = ssl.CERT_REQUIRED
+    secure.tls.load_verify_locations(certificate)
+    secure["/"], site["/"] = "ok", links(secure / "/")
+    assert check(secure / "/", ca_file=certificate, client_cert=certificate).is_ok
+    assert not check(site / "/", ca_file=certificate, client_cert=certificate).is_ok
+
+
+def test_proxies_get_their_login_and_origins_do_not(site, other, secure, certificate, monkeypatch):
+    site["/"] = links(
+        "http://far.test/ok", f"https://127.0.0.1:{secure.port}/ok", "https://no.test"
+    )
+    other["http://far.test/ok"], other[secure.host], secure["/ok"] = "ok", secure, "ok"
+    for name in "http_proxy", "https_proxy":
+        monkeypatch.setenv(name, f"http://ann:s3cret@{other.host}")
+    monkeypatch.setenv("no_proxy", f"x.test, {site.host}")
+    assert problems(check(site / "/", ca_file=certificate)) == {
+        "https://no.test/": "broken connect"
+    }
+    assert [request.headers["proxy-authorization"] for request in other.log] == [BASIC] * 3
+    assert not any("proxy-authorization" in request.headers for request in site.log + secure.log)
+
+
+@pytest.mark.parametrize(
+    ("entry", "exempt"), [("*", "a b c"), (".a.test", "a"), ("b.test:80", "b"), ("10.0.0.0/8", "c")]
+)
+def test_no_proxy_works_as_in_curl(entry, exempt):
+    urls = {"a": "https://x.a.test/", "b": "http://b.test/", "c": "http://10.1.2.3/"}
+    assert " ".join(name for name, url in urls.items() if linkcheck.exempts(entry, url)) == exempt
+
+
+# == Connections and fetching ======================================================================
+
+
+@pytest.mark.parametrize(
+    ("answer", "verdict"),
+    [
+        (b"HTTP/1.1 103 X\r\nLink: <a>\r\n\r\n" * 3 + reply(404), "broken status"),
+        (reply(headers=[f"X-{n}: {'v' * 999}" for n in range(200)]), None),
+        (reply(302, headers=["no colon here", "Location: /gone"]), "broken status"),
+        ([b"HTTP/1.0 200 X\nContent-Type: text/html\n\nuntil the end"], None),
+        (b"HTTP/1.1 204 X\r\n\r\n", None),
+        (reply(304), None),
+        ([reply(200, "<p>" * 99)[:-9]], "broken protocol"),
+        ([b"HTTP/1.1 200 X\r\nTransfer-Encoding: chunked\r\n\r\n-1\r\n<p>"], "broken protocol"),
+        (reply(200, gzip.compress(b"<p>")[:-6], headers=[GZIP]), "broken protocol"),
+        (reply(200, "<p>plain", headers=["Content-Encoding: br"]), "broken protocol"),
+        ([b"HTTP/1.1 200 X\r\n" + b"X: y\r\n" * 200_000], "broken protocol"),
+        ([b"SSH-2.0\r\n"], "broken protocol"),
+        ([], "broken connect"),
+        (redirect("http://[bad"), "broken bad-url"),
+        (redirect("mailto:a@b.test"), None),
+    ],
+    ids=range(15),
+)  # fmt: skip
+def test_odd_answers(site, answer, verdict):
+    site["/"], site["/odd"] = links("/odd"), answer
+    assert problems(crawl(site / "/")).get(site / "/odd") == verdict
+
+
+@pytest.mark.parametrize(
+    ("raw", "target"), [("/a b/à".encode(), "/a%20b/%C3%A0"), (b"/\xe9", "/%E9")]
+)
+def test_a_location_is_followed_byte_for_byte(site, raw, target):
+    site["/"], site[target] = redirect("@").replace(b"@", raw), "ok"
+    assert check(site / "/").results[0].redirects == [(301, site / target)]
+
+
+@pytest.mark.parametrize("head", [b"HTTP/1.1 200 X\r\nX: ", b"HTTP/1.1 200 X\r\n\r\n<p>"])
+def test_the_timeout_bounds_a_drip(site, head):
+    def drip(request):
+        yield head
+        while not site.ended.wait(0.01):
+            yield b"x"
+
+    site["/"] = drip
+    assert problems(check(site / "/", timeout=0.2, retries=0)) == {site / "/": "broken timeout"}
+
+
+def test_names_are_looked_up_once_and_under_the_deadline(site, monkeypatch):
+    asked, real = [], socket.getaddrinfo
+
+    def look_up(name, *arguments, **options):
+        asked.append(name)
+        if name == b"stuck.test":
+            site.ended.wait(PATIENCE)
+        if name.endswith(b".test"):
+            raise socket.gaierror(socket.EAI_NONAME, "no such name")
+        return real(name, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    site["/"] = links("http://no.test/1", "http://no.test/2", "http://stuck.test/")
+    reasons = [result.reason for result in check(site / "/", timeout=0.5, retries=0).problems]
+    assert (reasons, asked.count(b"no.test")) == (["dns", "dns", "timeout"], 1)
+
+
+def test_connections_are_reused_and_stale_ones_replaced(site):
+    site["/"], site.fallback = links(*range(30), "/closes", "/gone"), "ok"
+    site["/closes"], site["/gone"] = [reply()], reply(404, "a body to drain")
+    assert broken(crawl(site / "/", per_host=1, retries=0)) == [site / "/gone"]
+    assert len({request.connection for request in site.log}) == 2
+
+
+def test_a_body_that_is_not_needed_is_not_waited_for(site):
+    def huge(request):
+        yield b"HTTP/1.1 200 X\r\nContent-Type: video/mp4\r\nContent-Length: 9000000000\r\n\r\n"
+        site.ended.wait(PATIENCE)
+
+    site["/"], site["/film"] = links("/film"), huge
+    assert crawl(site / "/", timeout=5, retries=0).is_ok
+
+
+def test_only_a_get_may_condemn(site, other):
+    site["/"], other["/fine"] = links(other / "/fine", other / "/odd", other / "/gone"), "ok"
+    other["/odd"] = lambda request: reply(405 if request.method == "HEAD" else 200)
+    assert broken(check(site / "/", method="head")) == [other / "/gone"]
+    assert sorted(r.target for r in other.log if r.method == "GET") == ["/gone", "/odd"]
+
+
+def test_our_own_bug_is_raised_and_never_a_verdict(site, monkeypatch):
+    site["/"] = links("/x")
+    monkeypatch.setattr(linkcheck, "charset_of", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        check(site / "/")
+
+
+# == Workers =======================================================================================
+
+
+def test_helper_processes_give_the_same_report(site):
+    random_site(site, seed=6)
+    assert facts(crawl(site / "/", processes=2)) == facts(crawl(site / "/", processes=0))
+    copy = shutil.copy(SCRIPT, "other name")
+    arguments = site / "/", "-r", "-f", "json", "--print-all", "--processes"
+    assert finish(start(*arguments, 2, script=copy)).stdout == run(*arguments, 0).stdout
+
+
+def test_a_program_without_a_main_guard_may_ask_for_helpers():
+    write({"s/a.html": links("gone"), "program.py": "print('once')\nimport linkcheck\n"})
+    with open("program.py", "a") as program:
+        program.write("print(*linkcheck.check('s', processes=2).error_pages)")
+    shutil.copy(SCRIPT, "linkcheck.py")
+    assert finish(start(script="program.py")).stdout == "once\ns/gone\n"
+
+
+def children_of(process):
+    return Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+
+
+def is_running(pid):
+    with contextlib.suppress(OSError):
+        return " Z " not in Path(f"/proc/{pid}/stat").read_text()
+
+
+@linux_only
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_no_helper_outlives_the_command(site, name):
+    site["/"] = site.silence
+    process = start(site / "/", "--processes", 2, "--timeout", 0)
+    wait_until(lambda: site.log)
+    helpers = children_of(process)
+    process.send_signal(getattr(signal, name))
+    finish(process)
+    wait_until(lambda: not any(map(is_running, helpers)))
+    assert len(helpers) == 2
+
+
+@linux_only
+def test_the_work_of_a_dead_helper_is_done_again(site):
+    answers = deque([site.silence, lambda request: links("/gone")])
+    site["/"] = lambda request: answers.popleft()(request)
+    process = start(site / "/", "--processes", 1, "--timeout", 0)
+    wait_until(lambda: len(answers) == 1)
+    os.kill(int(children_of(process)[0]), signal.SIGKILL)
+    assert finish(process).stdout == f"404: {site / '/gone'}\n"
+
+
+def test_a_stalled_request_holds_up_no_other_of_its_batch(site):
+    site["/"], site["/250"] = links(*range(500)), site.silence
+    with start(site / "/", "--timeout", 0, "--per-host", 2) as process:
+        lines = {process.stdout.readline() for _ in range(499)}
+        process.kill()
+    assert len(lines) == 499
+
+
+# == Politeness ====================================================================================
+
+
+def test_requests_to_a_host_are_capped(site):
+    crowd, inside, most = threading.Barrier(3), [], []
+
+    def count(request):
+        inside.append(request)
+        most.append(len(inside))
+        crowd.wait(PATIENCE)
+        inside.pop()
+        return "ok"
+
+    site["/"], site.fallback = links(*range(6)), count
+    assert check(site / "/", per_host=3).is_ok and max(most) == 3
+
+
+@pytest.mark.parametrize(("status", "hits"), [(429, 3), (502, 3), (503, 3), (504, 3), (500, 1)])
+def test_only_passing_failures_are_retried(site, status, hits):
+    site["/"], site["/x"] = links("/x"), reply(status)
+    assert (check(site / "/").pages[site / "/x"].status, site.hits("/x")) == (status, hits)
+
+
+class Clock:
+    now = 1000.0
+
+    def monotonic(self):
+        return self.now
+
+
+def simulate(monkeypatch, urls, server, **options):
+    """Run the scheduler on a simulated clock. `server(url, now)` gives a Response and its delay."""
+    clock, starts, out = Clock(), [], []
+    monkeypatch.setattr(linkcheck, "time", clock)
+    monkeypatch.setattr(linkcheck, "FIRST_BACKOFF", 0.5)
+    access = linkcheck.Access(linkcheck.load_options(options), linkcheck.Targets(urls[:1]))
+    scheduler = linkcheck.Scheduler(access)
+    for url in urls:
+        scheduler.add(linkcheck.Job(url, url))
+    while len(scheduler.finished) < len(urls):
+        for batch in scheduler.due_batches():
+            (url,) = batch.jobs
+            starts.append((clock.now - Clock.now, url))
+            response, delay = server(url, clock.now - Clock.now)
+            out.append((clock.now + delay, len(starts), batch, [(url, response)]))
+        out.sort()
+        clock.now = (
+            min([clock.now + scheduler.seconds_to_next_timer(), *(o[0] for o in out)]) + 1e-6
+        )
+        while out and out[0][0] <= clock.now:
+            *_, batch, answers = out.pop(0)
+            scheduler.take(batch, linkcheck.Progress(0, answers, True))
+    return {job.url: r.status or r.error for job, r in scheduler.finished}, starts
+
+
+def numbered(count, host="a.test"):
+    return [f"http://{host}/{n}" for n in range(count)]
+
+
+OK = linkcheck.Response(200), 0.05
+SILENT = linkcheck.Response(error="timeout", transient=True), 10
+
+
+def test_delay_spaces_the_starts_of_requests(monkeypatch):
+    _, starts = simulate(monkeypatch, numbered(20), lambda *_: OK, delay="1-2")
+    gaps = [later[0] - earlier[0] for earlier, later in zip(starts, starts[1:])]
+    assert 1 <= min(gaps) < max(gaps) <= 2.001
+
+
+def test_retry_after_pauses_one_host_while_others_go_on(monkeypatch):
+    def server(url, now):
+        refused = "a.test" in url and now < 1
+        return (linkcheck.Response(429, retry_after=30), 0.05) if refused else OK
+
+    answers, starts = simulate(monkeypatch, numbered(20) + numbered(99, "b.test"), server)
+    assert set(answers.values()) == {200}
+    assert not [url for when, url in starts if 5 < when < 30 or (when > 5 and "b.test" in url)]
+
+
+def test_a_dead_host_costs_a_few_timeouts(monkeypatch):
+    answers, starts = simulate(monkeypatch, numbered(300), lambda *_: SILENT)
+    tried = {url for _, url in starts}
+    assert len(starts) <= 24 and {answers[url] for url in tried} == {"timeout"}
+    assert {answers[url] for url in answers.keys() - tried} == {"host-down"}
+
+
+@pytest.mark.parametrize("per_host", [1, 8])
+def test_slow_urls_condemn_no_others(monkeypatch, per_host):
+    urls = numbered(60)
+    server = lambda url, now: SILENT if url in urls[:40] else OK  # noqa: E731
+    answers, _ = simulate(monkeypatch, urls, server, per_host=per_host)
+    assert [answers[url] for url in urls] == ["timeout"] * 40 + [200] * 20
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("rate", [1, 5, 50])
+@pytest.mark.parametrize("count", [6, 200])
+def test_a_rate_limiter_is_outwaited(monkeypatch, status, rate, count):
+    served = [-9.0]
+
+    def limiter(url, now):
+        if now - served[-1] < 1 / rate:
+            return linkcheck.Response(status), 0.05
+        served.append(now)
+        return OK
+
+    answers, starts = simulate(monkeypatch, numbered(count), limiter)
+    assert set(answers.values()) == {200} and starts[-1][0] < 10 + 3 * count / rate
+
+
+@pytest.mark.parametrize("pause", [0, 60, 86400])
+def test_a_host_that_always_refuses_is_given_up(monkeypatch, pause):
+    refusal = linkcheck.Response(429, retry_after=pause), 0.05
+    answers, starts = simulate(monkeypatch, numbered(300), lambda *_: refusal)
+    assert set(answers.values()) == {429, "rate-limit"} and starts[-1][0] < 20 + 2 * min(pause, 60)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_urls_that_are_always_refused_do_not_stall_a_healthy_host(monkeypatch, status):
+    urls = numbered(400)
+
+    def server(url, now):
+        refused = url in urls[1::2] or (url == urls[0] and now < 0.1)
+        return (linkcheck.Response(status), 0.05) if refused else OK
+
+    answers, starts = simulate(monkeypatch, urls, server)
+    assert [answers[url] for url in urls] == [200, status] * 200 and starts[-1][0] < 90
+
+
+def test_retry_after_may_be_a_date_on_the_servers_clock(site):
+    dates = ["Date: Mon, 01 Jan 2001 00:00:00 GMT", "Retry-After: Mon, 01 Jan 2001 00:05:00 GMT"]
+    site["/"], site["/x"] = links("/x"), reply(429, headers=dates)
+    assert problems(check(site / "/")) == {site / "/x": "unverified rate-limit"}
+    assert site.hits("/x") == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_passing_faults_change_no_verdict(site, seed):
+    random_site(site, seed)
+    calm, pick = facts(crawl(site / "/")), random.Random(seed)
+    cut_off = [reply(200, links("/phantom") * 9)[:-20]]
+    faults = [[], cut_off, reply(502), reply(503), reply(504), site.silence]
+
+    def faulty(answers):
+        def answer(request):
+            chosen = answers.popleft() if len(answers) > 1 else answers[0]
+            return chosen(request) if callable(chosen) else chosen
+
+        return answer
+
+    for path, answer in list(site.routes.items()):
+        bad = [pick.choice(faults) for _ in range(2) if pick.random() < 0.2]
+        site[path] = faulty(deque([*bad, answer]))
+    assert facts(crawl(site / "/", timeout=1)) == calm
+
+
+# == Store and history =============================================================================
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_stopping_anywhere_and_resuming_equals_an_unbroken_run(site, seed):
+    random_site(site, seed)
+    whole, requests = facts(crawl(site / "/")), len(site.log)
+    site.log.clear()
+    assert not crawl(site / "/", state="s.db", max_urls=1 + seed * 3).complete
+    assert facts(crawl(site / "/", state="s.db", resume=True)) == whole
+    assert len(site.log) == requests
+
+
+def test_a_killed_run_resumes(site):
+    site["/"], site["/a"], site["/b"] = links("/a"), links("/b", "/#no"), site.silence
+    process = start(site / "/", "-r", "--state", "s.db", "--timeout", 0)
+    wait_until(lambda: site.hits("/b") and b"/#no" in Path("s.db").read_bytes())
+    with pytest.raises(UsageError, match="in use by another run"):
+        check(site / "/", state="s.db")
+    process.kill()
+    finish(process)
+    site["/b"] = "ok"
+    assert broken(crawl(site / "/", state="s.db", resume=True)) == [site / "/#no"]
+    assert site.hits("/a") == 1
+
+
+def test_cold_cached_and_revalidated_runs_agree(site):
+    random_site(site, seed=7)
+    cold = facts(crawl(site / "/", state="s.db", strict=True, show_source=True))
+    site.log.clear()
+    assert facts(crawl(site / "/", state="s.db", strict=True, show_source=True)) == cold
+    assert sum("if-none-match" in request.headers for request in site.log) > 10
+
+
+def test_only_young_external_successes_are_reused(site, other):
+    site["/"], site["/ours"] = links("/ours", other / "/ok", other / "/moved"), "ok"
+    other["/ok"], other["/moved"] = "ok", redirect("/gone")
+    check(site / "/", state="s.db")
+    site["/ours"], other["/moved"] = reply(404), redirect("/ok")
+    assert (broken(check(site / "/", state="s.db")), other.hits("/ok")) == ([site / "/ours"], 1)
+    check(site / "/", state="s.db", cache_max_age=0)
+    assert other.hits("/ok") == 2
+
+
+@pytest.mark.parametrize("change", [{"types": "img"}, {"username": "ann"}, {"user_agent": "x"}])
+def test_facts_are_not_reused_under_options_that_could_change_them(site, change):
+    site["/"] = tagged(links("/gone"))
+    check(site / "/", state="s.db", **change)
+    assert broken(check(site / "/", state="s.db")) == [site / "/gone"]
+    assert not any("if-none-match" in request.headers for request in site.log)
+
+
+def test_a_page_modified_this_very_second_is_not_revalidated_by_its_time(site):
+    now = "Mon, 01 Jan 2001 00:00:00 GMT"
+    site["/"] = reply(headers=[f"Date: {now}", f"Last-Modified: {now}", 'ETag: "3a4fc880-0"'])
+    for _ in range(2):
+        check(site / "/", state="s.db")
+    assert not [name for name in site.log[1].headers if name.startswith("if-")]
+
+
+def test_no_secret_is_stored(site):
+    site["/"], site["/in"] = redirect("/in", 302, ["Set-Cookie: sid=c00kie"]), links("/gone")
+    check(f"http://ann:s3cret@{site.host}/", header="X-Token: t0ken", state="s.db", log="s.log")
+    stored = b"".join(path.read_bytes() for path in Path().iterdir())
+    assert b"/gone" in stored
+    assert not [s for s in (b"s3cret", BASIC[6:].encode(), b"t0ken", b"c00kie") if s in stored]
+
+
+@pytest.mark.parametrize(
+    ("sql", "message"),
+    [
+        (None, "not a linkcheck state file"),
+        ("CREATE TABLE theirs (x)", "not a linkcheck state file"),
+        (f"PRAGMA application_id = {linkcheck.APPLICATION_ID}; PRAGMA user_version = 99", "newer"),
+    ],
+)
+def test_a_file_that_is_not_ours_is_left_whole(site, sql, message):
+    write({"s.db": "" if sql else "x" * 1024})
+    with contextlib.closing(sqlite3.connect("s.db")) as database:
+        database.executescript(sql or "")
+    before = Path("s.db").read_bytes()
+    with pytest.raises(UsageError, match=message):
+        check(site / "/", state="s.db")
+    assert (Path("s.db").read_bytes(), site.log) == (before, [])
+
+
+def test_a_python_without_sqlite_says_so(site, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sqlite3", None)
+    with pytest.raises(UsageError, match="sqlite3"):
+        check(site / "/", state="s.db")
+
+
+FORMAT_1 = r"""
+PRAGMA application_id = 1282304835; PRAGMA user_version = 1;
+CREATE TABLE facts (key TEXT PRIMARY KEY, asked TEXT, run INTEGER, checked REAL, response TEXT);
+INSERT INTO facts VALUES('http://h.test/','cb54a4923026738f',1,1.79889976718026614187e+09,
+    '{"status": 200, "location": null, "covers": 3, "condition": ["If-None-Match",
+    "\"851623094\""], "saved": null}');
+INSERT INTO facts VALUES('http://h.test/gone','cb54a4923026738f',1,0.0,'{"status": 404,
+    "location": null, "covers": 3, "condition": null, "saved": null}');
+CREATE TABLE pages (key TEXT PRIMARY KEY, links TEXT, places BLOB, markup BLOB, rest TEXT);
+INSERT INTO pages VALUES('http://h.test/',
+    'http://h.test/gone',X'0100000001000000',X'6100006C696E6B','{"kind": "html", "anchors": [],
+    "sheets": [], "padded": [], "rules": ""}');
+CREATE TABLE problems (targets TEXT, url TEXT, link TEXT, since TEXT, seen REAL, reach TEXT,
+    pages TEXT, PRIMARY KEY (targets, url));
+INSERT INTO problems VALUES('f01cc3c8a31c8a82','http://h.test/gone','http://h.test/gone',
+    '2027-01-02T14:22:47Z',1.79889976718198037145e+09,'0d70f0797ccf3581','http://h.test/');
+CREATE TABLE runs (id INTEGER PRIMARY KEY AUTOINCREMENT, targets TEXT, started REAL,
+    total INTEGER, broken INTEGER, unverified INTEGER);
+INSERT INTO runs VALUES(1,'f01cc3c8a31c8a82',1.79889976717771720889e+09,2,1,0);
+CREATE TABLE salt (value BLOB);
+INSERT INTO salt VALUES(X'64A8AF51DCE19BCCFF9668AE5E1126E0');
+"""
+
+
+def test_a_state_file_of_format_1_opens_whole(other, monkeypatch):
+    with contextlib.closing(sqlite3.connect("s.db")) as database:
+        database.executescript(FORMAT_1)
+    monkeypatch.setenv("http_proxy", other / "")
+    other["http://h.test/"] = lambda request: reply(
+        304 if "if-none-match" in request.headers else 500
+    )
+    report = check("http://h.test/", state="s.db", user_agent="test")
+    (result,) = report.problems
+    assert (result.url, result.new, result.since) == (
+        "http://h.test/gone",
+        False,
+        "2027-01-02T14:22:47Z",
+    )
+    assert result.sources == [("http://h.test/", 1, 1, "a", "link", None)]
+
+
+def test_history_tells_new_from_old_and_fixed(site):
+    site["/"] = links("/stays", "/mended", "/removed", "#mended")
+    first = check(site / "/", state="s.db")
+    site["/"], site["/mended"] = (
+        links("/stays", "/mended", "/new", "#mended") + "<p id=mended>",
+        "ok",
+    )
+    second = check(site / "/", state="s.db")
+    assert [(r.url, r.new) for r in second.problems] == [
+        (site / "/new", True),
+        (site / "/stays", False),
+    ]
+    assert second.problems[1].since == first.pages[site / "/stays"].since
+    assert second.fixed == [site / "/#mended", site / "/mended", site / "/removed"]
+    assert [run.broken for run in second.trend] == [4, 2]
+
+
+@pytest.mark.parametrize(
+    ("answer", "options"),
+    [(reply(500), {}), (None, {"depth": 0}), (None, {"exclude": "gone"}), (None, {"max_urls": 1})],
+)
+def test_a_problem_that_was_out_of_sight_is_neither_fixed_nor_new(site, answer, options):
+    site["/"], site["/a"] = (
+        links("/a"),
+        in_turn(*filter(None, [links("/gone"), answer]), links("/gone")),
+    )
+    crawl(site / "/", state="s.db")
+    assert crawl(site / "/", state="s.db", **options).fixed == []
+    assert crawl(site / "/", state="s.db").pages[site / "/gone"].new is False
+
+
+def test_old_runs_and_their_facts_are_pruned(site, monkeypatch):
+    monkeypatch.setattr(linkcheck, "RUNS_KEPT", 2)
+    site.fallback = "ok"
+    for n in range(5):
+        site["/"] = links(f"/{n}")
+        crawl(site / "/", state="s.db")
+    with contextlib.closing(sqlite3.connect("s.db")) as database:
+        counts = [
+            database.execute(f"SELECT count(*) FROM {t}").fetchone() for t in ("runs", "pages")
+        ]
+    assert counts == [(2,), (3,)]
+
+
+# == Scope, verdicts and the crawl =================================================================
+
+
+@pytest.mark.parametrize("internal", ["ignore", "check", "follow"])
+@pytest.mark.parametrize("external", ["ignore", "check", "follow"])
+def test_policies(site, other, internal, external):
+    site["/"], site["/1"], other["/1"] = links("/1", other / "/1"), links("/2"), links("/2")
+    check(site / "/", internal=internal, external=external)
+    reach = {"ignore": [0, 0], "check": [1, 0], "follow": [1, 1]}
+    hits = [[server.hits("/1"), server.hits("/2")] for server in (site, other)]
+    assert hits == [reach[internal], reach[external]]
+
+
+@pytest.mark.parametrize(
+    ("prefix", "covered"),
+    [("h.test", "abc"), ("https://H.test/docs/", "ab"), ("h.test:81", "c"), ("/docs", "abd")],
+)
+def test_prefixes_match_whole_hosts_and_segments(prefix, covered):
+    urls = (
+        "http://h.test/docs",
+        "http://h.test/docs/x",
+        "http://h.test:81/docs2",
+        "http://h.test.x/docs",
+    )
+    covers = linkcheck.Prefix(prefix, "--ignore").covers
+    assert "".join(name for name, url in zip("abcd", urls) if covers(url)) == covered
+
+
+def test_each_redirect_hop_passes_the_policy(site, other):
+    site["/"], site["/out"], site["/in"] = (
+        links("/out", "/in"),
+        redirect(other / "/"),
+        redirect("/x"),
+    )
+    report = crawl(site / "/", external="ignore", exclude="/x$")
+    assert [r.reason for r in report.results] == [None, "excluded", "ignored"]
+    assert (other.log, site.hits("/x")) == ([], 0)
+
+
+def test_stylesheets_are_read_and_other_pages_are_not(site, other):
+    site["/"] = f'<link rel=stylesheet href="{other / "/a.css"}">' + links("/page", "/plain.css")
+    other["/a.css"] = reply(200, '@import "b.css";', "text/css")
+    other["/b.css"] = site["/plain.css"] = reply(200, "a{b:url(gone)}", "text/css")
+    site["/page"] = links("/deep")
+    report = check(site / "/")
+    assert broken(report) == [other / "/gone"] and "not followed (-r)" in report.statistics()[3]
+
+
+@pytest.mark.parametrize(
+    ("answer", "inside", "outside"),
+    [
+        (reply(401), "broken status", "unverified refused"),
+        (reply(999), "broken status", "unverified refused"),
+        (reply(429), "unverified rate-limit", "unverified rate-limit"),
+        (reply(410), "broken status", "broken status"),
+        (redirect("/users/Sign_In?to=x", 302), "unverified login", "unverified login"),
+        (redirect("/blog/login-tips"), None, None),
+    ],
+)
+def test_verdicts_at_home_and_abroad(site, other, answer, inside, outside):
+    site["/"], site["/x"], other["/x"] = links("/x", other / "/x"), answer, answer
+    site.fallback = other.fallback = "ok"
+    found = problems(check(site / "/", retries=0))
+    assert (found.get(site / "/x"), found.get(other / "/x")) == (inside, outside)
+
+
+def test_a_site_behind_a_login_does_not_pass(site, other):
+    site["/"], other["/sso/start"], other["/form"] = (
+        redirect(other / "/sso/start"),
+        redirect("/form"),
+        links("/x"),
+    )
+    report = crawl(site / "/")
+    assert (report.exit_status, problems(report)) == (2, {site / "/": "unverified login"})
+
+
+def test_anchors(site, other):
+    sound = "#", "#TOP", "#:~:text=a", "#ø:~:text=a", "#/a", "#!a", "#%C3%B8", "/old#a", "/own#no"
+    site["/"] = '<p id="ø">' + links(*sound, "/f.pdf#no", "#Ø", "/old#no", other / "/#no")
+    site["/old"], site["/own"], site["/new"] = redirect("/new"), redirect("/new#a"), "<a name=a>"
+    site["/f.pdf"], other["/"] = reply(200, "%PDF", "application/pdf"), "ok"
+    assert broken(check(site / "/")) == [site / "/#%C3%98", site / "/old#no"]
+    assert other / "/#no" in broken(check(site / "/", anchors="all"))
+    assert check(site / "/", anchors="none").is_ok and check(site / "/", exclude="#").is_ok
+
+
+def test_an_anchor_wanted_after_its_page_went_unread_is_still_checked(site, other):
+    asked = threading.Event()
+    site["/"], site["/late"] = links(other / "/", "/late"), after(asked, links(other / "/#no"))
+    other["/"] = lambda request: asked.set() or "ok"
+    assert broken(crawl(site / "/", anchors="all")) == [other / "/#no"]
+
+
+def test_strict_blames_only_the_padded_occurrences(site):
+    site["/"], site["/ok"] = links("/ok", " /ok"), "ok"
+    (result,) = check(site / "/", strict=True).problems
+    assert (result.reason, [source.line for source in result.sources]) == ("whitespace", [2])
+
+
+def test_a_start_url_that_moves_late_still_decides_what_is_internal(site, other):
+    first_read = threading.Event()
+    site["/fast"] = lambda request: first_read.set() or links(other / "/page")
+    site["/slow"], other["/"], other["/page"] = (
+        after(first_read, redirect(other / "/")),
+        "ok",
+        links("/gone"),
+    )
+    assert broken(crawl(site / "/fast", site / "/slow", external="ignore")) == [other / "/gone"]
+
+
+def test_a_self_nesting_path_ends(site):
+    site.fallback = links("more/")
+    assert problems(crawl(site / "/")) == {site / ("/more" * 5 + "/"): "unverified trap"}
+
+
+@pytest.mark.parametrize("option", [{"max_urls": 20}, {"max_time": 0.2}])
+def test_an_endless_calendar_ends_at_a_limit_that_is_named(site, option):
+    site.fallback = lambda request: links(f"/{int(request.target[1:]) + 1}")
+    report = crawl(site / "/0", **option)
+    assert (report.complete, report.exit_status) == (False, 2)
+    assert linkcheck.flag_of(*option) in report.shortfall
+
+
+def sequential_crawl(pages, most):
+    """Return the depth of each URL and whether it is alive."""
+    found, queue, read = {}, deque([("/", 0)]), set()
+    while queue:
+        path, depth = queue.popleft()
+        chain = [path]
+        while isinstance(pages.get(chain[-1]), str) and chain[-1] not in chain[:-1]:
+            chain.append(pages[chain[-1]])
+        alive = isinstance(pages.get(chain[-1]), list)
+        found.setdefault(path, (depth, alive))
+        if alive and depth <= most and chain[-1] not in read:
+            read.add(chain[-1])
+            queue += [(target, depth + 1) for target in pages[chain[-1]]]
+    return found
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_order_of_answers_matches_a_sequential_crawl(site, monkeypatch, seed):
+    pages, pick, add = random_site(site, seed), random.Random(seed), linkcheck.Scheduler.add
+
+    def add_late(scheduler, job):
+        add(scheduler, job)
+        pick.shuffle(scheduler.host(job.url).jobs)
+
+    monkeypatch.setattr(linkcheck.Scheduler, "add", add_late)
+    results = crawl(site / "/", depth=seed % 6, per_host=2, anchors="none").results
+    found = {r.url[len(site / "") :]: (r.depth, r.verdict == "ok") for r in results}
+    assert found == sequential_crawl(pages, seed % 6)
+    assert len(site.log) == len({request.target for request in site.log})
+
+
+# == Baselines and hints ===========================================================================
+
+
+def test_a_baseline_excuses_old_occurrences_on_any_origin(site, other):
+    site["/"], site["/two"] = links("/old", "/two", "#lost", "/paid"), "ok"
+    assert crawl(site / "/", write_baseline="known.txt").is_ok
+    other["/"], other["/two"] = "\n" + links("/old", "/two", "#lost"), "ok"
+    done = run(other / "/", "-r", "--baseline", "known.txt")
+    assert (done.returncode, done.stdout) == (0, "") and "1 baseline entry no longer" in done.stderr
+    other["/two"] = links("/old")
+    (result,) = crawl(other / "/", baseline="known.txt").problems
+    assert [source.page for source in result.sources] == [other / "/two"]
+
+
+def test_rewriting_a_baseline_keeps_the_comments_of_entries_that_remain():
+    write({"my site/a.html": links("z", "new")})
+    old = "\ufeff# Ours\n\n# Gone\na/b c\n# Above\nmy%20site/a.html my%20site/z  # Beside\n"
+    write({"known.txt": old.replace("\n", "\r\n")})
+    check("./my site/", write_baseline="known.txt")
+    assert Path("known.txt").read_text().split("\n")[1:] == [
+        *("# Ours", "", "my%20site/a.html my%20site/new"),
+        *("# Above", "my%20site/a.html my%20site/z  # Beside", ""),
+    ]
+    assert check(os.path.abspath("my site"), baseline="known.txt").is_ok
+
+
+def test_a_broken_start_url_is_never_excused_and_empties_no_baseline(site):
+    write({"known.txt": "/ /\n"})
+    assert not check(site / "/", baseline="known.txt", write_baseline="known.txt").is_ok
+    assert Path("known.txt").read_text() == "/ /\n"
+
+
+def test_a_file_that_is_no_baseline_is_not_overwritten(site):
+    write({"notes.txt": "three precious words"})
+    with pytest.raises(UsageError, match=r"notes\.txt:1"):
+        check(site / "/", write_baseline="notes.txt")
+
+
+@pytest.mark.parametrize(
+    ("href", "hint"),
+    [
+        ("Setup.html", "s/setup.html"),
+        ("setup.htm", "s/setup.html"),
+        ("guide/instlal.html", "s/guide/install.html"),
+        ("install.html", "s/guide/install.html"),
+        ("setup", "s/setup.html, with --pretty-urls"),
+        ("/guide/../v2/deep.html", "s/out/v2/deep.html, with --root s/out/"),
+        ("setup.html#requirments", "#requirements"),
+        ("setup.html#First_Steps", "#first-steps"),
+        ("setup.html#step-3", None),
+        ("chapter3.html", None),
+        ("rounds.html", None),
+        ("other/index.html", None),
+    ],
+)
+def test_hints_name_the_only_near_miss(href, hint):
+    names = "guide/install", "out/v2/deep", "chapter2", "bounds", "sounds"
+    write({f"s/{name}.html": "" for name in names})
+    write(
+        {
+            "s/index.html": links(href),
+            "s/setup.html": "<p id=requirements><p id=first-steps><p id=step-2>",
+        }
+    )
+    assert [result.hint for result in check("s").problems] == [hint]
+
+
+def test_a_crawl_gives_hints_from_the_urls_seen_alive(site):
+    site["/"], site["/docs/pricing"] = links("/docs/pricing", "/docs/prcing"), "ok"
+    assert crawl(site / "/").problems[0].hint == site / "/docs/pricing"
+
+
+# == Reports =======================================================================================
+
+
+@pytest.mark.parametrize(
+    ("href", "first_failing"),
+    [("http://[", "network"), ("/gone", "broken"), ("/slow", "unverified"), ("/old", "redirect")],
+)
+def test_each_fail_level_includes_those_before_it(site, href, first_failing):
+    site["/"], site["/slow"], site["/old"] = links(href), reply(429), redirect("/", 308)
+    levels = linkcheck.FAIL_LEVELS
+    failing = [level for level in levels if not check(site / "/", fail_on=level, retries=0).is_ok]
+    assert failing == list(levels[levels.index(first_failing) :])
+
+
+@pytest.fixture
+def hostile(site):
+    text = (
+        "=1+1 &lt;script&gt;x&lt;/script&gt; ``a`` \x1b[31m\x01\x9b\u202e &#10;::error::%0A ]]&gt;"
+    )
+    site["/"] = f'<a href="/gone" title="\x1b\n">{text}</a>' + links(
+        "/old", "javascript:x()", "//<b>"
+    )
+    site["/old"], site["/ok"] = redirect("/ok"), "ok"
+    return lambda name, **options: rendered(site / "/", format=name, show_source=True, **options)
+
+
+@pytest.mark.parametrize("name", linkcheck.FORMAT_NAMES)
+def test_every_format_is_repeatable_and_free_of_control_characters(hostile, name):
+    first, second = (re.sub(r"\d+\.\d\d\b", "", hostile(name, print_all=True)) for _ in range(2))
+    assert first == second and "/gone" in first and first.replace("\n", "").isprintable()
+
+
+def test_json(hostile, site):
+    report = json.loads(hostile("json"))
+    assert report["summary"] == {"total": 5, "ok": 2, "broken": 2, "unverified": 0, "skipped": 1}
+    assert [(r["url"], r["reason"]) for r in report["results"]] == [
+        ("//<b>", "bad-url"),
+        (site / "/gone", "status"),
+    ]
+    old = next(r for r in json.loads(hostile("json", print_all=True))["results"] if r["redirects"])
+    assert (old["status"], old["redirects"]) == (200, [{"status": 301, "url": site / "/ok"}])
+
+
+def test_csv_holds_no_formula(hostile):
+    rows = list(csv.DictReader(io.StringIO(hostile("csv"))))
+    assert [row["text"][:5] for row in rows] == ["link", "'=1+1"]
+
+
+def test_junit_fails_exactly_when_the_run_does(hostile):
+    for options, failures in [({}, 2), ({"fail_on": "never"}, 0), ({"report_type": "summary"}, 1)]:
+        suite = ElementTree.fromstring(hostile("junit", **options).encode())[0]
+        assert len(suite.findall("*/failure")) == int(suite.get("failures")) == failures
+        assert len(suite.findall("testcase")) == int(suite.get("tests"))
+
+
+def test_github_annotations_point_into_files():
+    write({"a,b.md": "\n  [x](100%25.md)"})
+    line = "::error file=a%2Cb.md,line=2,col=3,title=Broken link::404 ./100%25.md\n"
+    assert rendered(".", format="github") == line
+
+
+def test_page_text_is_no_markup_in_markdown_or_html(hostile):
+    assert "<" not in re.sub(r"(`+).*?\1", "", hostile("markdown"))
+    page = linkcheck.html_links([hostile("html")])
+    assert all(value.startswith(("http://127.0.0.1", "#")) for value in page.values)
+    assert {"broken", "redirected", "skipped"} <= set(page.anchors)
+    assert hostile("html").count("<script") == 1 and "<b>/" not in hostile("html")
+
+
+def test_report_types_and_permanent_redirects(hostile, site):
+    shown = [hostile("plain", report_type=kind) for kind in ("summary", "errors", "all")]
+    moved = f"200 {site / '/old'} -> {site / '/ok'}"
+    assert [("/gone" in text, moved in text) for text in shown] == [(0, 0), (1, 0), (1, 1)]
+
+
+# == E-mail ========================================================================================
+
+
+class MailHandler(socketserver.StreamRequestHandler):
+    rbufsize = 0
+
+    def handle(self):
+        self.wfile.write(b"220 ready\r\n")
+        while line := self.rfile.readline():
+            self.server.commands.append(line.decode().strip())
+            verb = line[:4].upper()
+            greeting = b"250-hello\r\n250-STARTTLS\r\n250 AUTH PLAIN"
+            answers = {
+                b"EHLO": greeting,
+                b"STAR": b"220 go",
+                b"AUTH": b"235 ok",
+                b"QUIT": b"221 bye",
+            }
+            if verb == b"DATA":
+                self.request.sendall(b"354 go\r\n")
+                data = b"".join(iter(self.rfile.readline, b".\r\n"))
+                self.server.messages.append(
+                    email.message_from_bytes(data, policy=email.policy.default)
+                )
+            self.request.sendall(
+                (b"550 no" if b"nobody" in line else answers.get(verb, b"250 ok")) + b"\r\n"
+            )
+            if verb == b"STAR":
+                self.request = self.server.tls.wrap_socket(self.request, server_side=True)
+                self.rfile = self.request.makefile("rb")
+
+
+@pytest.fixture
+def mail():
+    with Server(MailHandler) as server:
+        server.commands, server.messages = [], []
+        server.options = {"address": "a@x.test, b@x.test", "smtp": "127.0.0.1", "port": server.port}
+        yield server
+
+
+def test_mail_has_a_text_and_an_html_part_and_is_sent_only_when_due(site, mail):
+    site["/"], site["/ok"] = links("/gone"), "ok"
+    check(site / "/ok", when="error", **mail.options)
+    check(site / "/", when="error", subject="Cassé", **mail.options)
+    (message,) = mail.messages
+    assert (message["subject"], len(message["to"].addresses)) == ("Cassé", 2)
+    assert all("/gone" in message.get_body([kind]).get_content() for kind in ("plain", "html"))
+
+
+def test_the_mail_login_goes_only_over_verified_tls(site, mail, tls, certificate):
+    mail.tls, login = tls, {"tls": True, "smtp_username": "ann", "smtp_password": "pw"}
+    with pytest.raises(UsageError, match="CERTIFICATE_VERIFY_FAILED"):
+        check(site / "/", **login, **mail.options)
+    assert not any(command.startswith("AUTH") for command in mail.commands)
+    check(site / "/", ca_file=certificate, **login, **mail.options)
+    assert len(mail.messages) == 1 and any(command.startswith("AUTH") for command in mail.commands)
+
+
+def test_undelivered_mail_is_printed_and_its_news_stays_new(site, mail):
+    site["/"] = links("/gone")
+    arguments = (
+        site / "/",
+        "--state",
+        "s.db",
+        "-W",
+        "change",
+        "-s",
+        "127.0.0.1",
+        "--port",
+        mail.port,
+    )
+    done = run(*arguments, "-a", "a@x.test,nobody@x.test")
+    assert done.returncode == 2 and "/gone" in done.stdout and "nobody@x.test" in done.stderr
+    for _ in range(2):
+        assert run(*arguments, "-a", "a@x.test").returncode == 1
+    assert len(mail.messages) == 2
+
+
+# == Runs and the API ==============================================================================
+
+
+def test_the_api(site, capfd):
+    site["/"], site["/one"] = links("/one"), links("/gone")
+    report = crawl(site / "/", verbose=2)
+    assert (len(report.pages), report.is_ok, check(site / "/").is_ok) == (3, False, True)
+    assert report.pages[site / "/one"].sources[0].page == site / "/"
+    once = linkcheck.crawl_with_options([site / "/"], {"run-once": True, "workers": 10})
+    assert len(once.pages) == 2 and capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("options", [{}, {"processes": 1}, {"max_time": 0.3, "timeout": 0}])
+def test_the_api_leaves_nothing_behind(site, options):
+    site["/"] = site.silence if "max_time" in options else links("/gone")
+    before = signal.getsignal(signal.SIGINT), set(logging.root.manager.loggerDict)
+    assert not check(site / "/", **options).is_ok
+    assert (signal.getsignal(signal.SIGINT), set(logging.root.manager.loggerDict)) == before
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("linkcheck")]
+
+
+def test_the_api_may_be_called_from_many_threads(site):
+    random_site(site, seed=8)
+    with linkcheck.ThreadPoolExecutor(4) as pool:
+        reports = list(pool.map(crawl, [site / "/"] * 4))
+    assert all(facts(report) == facts(reports[0]) != [] for report in reports)
+
+
+@pytest.mark.parametrize("name", ["output", "write_baseline", "state", "log", "cookies", "ca_file"])
+def test_a_bad_path_is_found_before_any_request(site, name):
+    with pytest.raises(UsageError, match="no/such"):
+        check(site / "/", **{name: "no/such"})
+    assert site.log == []
+
+
+def test_logs_have_levels_and_rotate(site):
+    site["/"] = links("/gone")
+    for verbose in 0, 0, 1, 2:
+        check(site / "/", log="run.log", log_rotate=2, verbose=verbose)
+    assert sorted(os.listdir()) == ["run.log", "run.log.1", "run.log.2"]
+    levels = [
+        set(re.findall("[A-Z]{4,}", Path(name).read_text())) for name in ("run.log", "run.log.1")
+    ]
+    assert levels == [{"DEBUG", "INFO", "WARNING"}, {"INFO", "WARNING"}]
+
+
+# == Command =======================================================================================
+
+
+def test_data_goes_to_stdout_and_the_rest_to_stderr(site, closed_port):
+    site["/"] = links("/gone", f"http://127.0.0.1:{closed_port}/", "mailto:a@b.test")
+    done = run(site / "/")
+    assert (done.returncode, done.stdout) == (1, f"404: {site / '/gone'}\n")
+    assert done.stderr.startswith(f"linkcheck: error: http://127.0.0.1:{closed_port}/ - connect")
+    assert f"\n{site / '/'}:1:1: 404 {site / '/gone'}\n" in done.stderr
+    assert re.search(
+        r"Checked 3 total links in \d+\.\d\d seconds\.\n2 internal, 1 external\.\n"
+        r"1 network/parsing errors, 1 link errors\.\n1 skipped \(scheme",
+        done.stderr,
+    )
+
+
+def test_quiet_print_all_and_newlines(site):
+    site["/"] = links("/gone")
+    out, err = start("-q", site / "/", "--print-all", "--newline", "mac").communicate()
+    assert (out.decode(), err) == (f"200: {site / '/'}\r404: {site / '/gone'}\r", b"")
+
+
+def test_targets_come_from_stdin_and_may_stand_between_options(site):
+    write({"-odd.md": "[x](gone)"})
+    listed = f"\ufeff# Sites\r\n {site / '/a'} \r\n\r\n".encode()
+    done = run(site / "/b", "-q", "-", "--", "-odd.md", stdin=listed)
+    assert sorted(done.stdout.split()[1::2]) == ["gone", site / "/a", site / "/b"]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [[], ["--prin", "."], ["--pasword=s3cret", "."], ["--depth"], ["-"], ["-D", "s3cret"]],
+)
+def test_a_bad_command_is_one_line_and_exit_2(arguments):
+    done = run(*arguments)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert "s3cret" not in done.stderr
+
+
+def test_output_files_and_when(site):
+    site["/"], site["/ok"] = links("/gone"), "ok"
+    assert run(site / "/", "-o", "r.json").stdout == ""
+    assert json.loads(Path("r.json").read_text())["summary"]["broken"] == 1
+    assert run(site / "/", "-o", "r.csv", "-c").stdout == Path("r.csv").read_text()
+    done = run(site / "/ok", "-o", "none.json", "--when", "error", "--print-all")
+    assert (done.stdout, done.stderr, Path("none.json").exists()) == ("", "", False)
+
+
+@posix_only
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 143)])
+def test_results_stream_and_a_signal_reports_what_is_known(site, name, status):
+    site["/"], site["/silent"] = links("/gone", "/silent"), site.silence
+    process = start(site / "/", "--timeout", 0)
+    assert process.stdout.readline().decode() == f"404: {site / '/gone'}\n"
+    process.send_signal(getattr(signal, name))
+    done = finish(process)
+    assert done.returncode == status and "Checked 2" in done.stderr and "1 link left" in done.stderr
+
+
+def test_a_closed_pipe_ends_the_run_quietly(site):
+    closed = threading.Event()
+    site["/"] = after(closed, links("/gone"))
+    with start(site / "/") as process:
+        process.stdout.close()
+        closed.set()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+@linux_only
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_a_terminal_gets_progress_and_colour(site, monkeypatch, no_color):
+    shown, (ours, theirs), screen = threading.Event(), os.openpty(), b""
+    site["/"], site["/gone"] = links("/gone"), after(shown, reply(404))
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("NO_COLOR", no_color)
+    with subprocess.Popen([sys.executable, SCRIPT, site / "/"], stdout=theirs, stderr=theirs):
+        while b"link errors" not in screen:
+            screen += os.read(ours, 1000)
+            if b"1 done, 1 queued" in screen:
+                shown.set()
+    os.close(ours)
+    os.close(theirs)
+    assert (b"\r\x1b[K404: " if no_color else b"\r\x1b[K\x1b[31m404\x1b[0m: ") in screen
