@@ -864,11 +864,11 @@ SPACE = " \t\n\f\r"
 # Any tag, as the HTML standard delimits it.
 TAG_NAME = re.compile(rf"</?([a-zA-Z][^{SPACE}/>]*)")
 ATTRIBUTE = (
-    rf"[{SPACE}/]*([^{SPACE}/>][^{SPACE}/>=]*)"
+    rf"([^{SPACE}/>][^{SPACE}/>=]*)"
     rf"""(?:[{SPACE}]*=[{SPACE}]*("[^"]*"?|'[^']*'?|[^{SPACE}>]*))?"""
 )
-SOME_ATTRIBUTES = re.compile(rf"(?:{ATTRIBUTE}){{0,64}}[{SPACE}/]*")
-EACH_ATTRIBUTE = re.compile(ATTRIBUTE)
+SOME_ATTRIBUTES = re.compile(rf"[{SPACE}/]*(?:{ATTRIBUTE}[{SPACE}/]*){{0,64}}")
+EACH_ATTRIBUTE = re.compile(rf" ?{ATTRIBUTE}")
 SCRIPT_MARKS = re.compile(rf"(?ai)<!(?=--)|-->|</?script[{SPACE}/>]")
 
 # Plainly written tags, which need no tokeniser.
@@ -1627,7 +1627,7 @@ def markdown_links(chunks: Iterable[str]) -> Links:
         if kind != "html":
             inline = InlineFinder(content, document.definitions)
             found += [(offset + link[0], *link[1:]) for link in inline.links]
-            tags = inline.tags
+            tags = [(start, end) for start, end in inline.tags if "=" in content[start:end]]
             if kind == "heading":
                 slugs.append(heading_slug(inline.words))
         for start, end in tags:
@@ -3133,7 +3133,8 @@ class Fetcher:
             self.take_body(reply, job, kind, wanted) if wanted or job.save else (None, None)
         )
         covers = level - 1 if kind and not wanted else READ_ROBOTS
-        return Response(status, None, page, covers, condition=condition_of(reply), saved=saved)
+        condition = condition_of(reply) if self.options.state or self.mirror else None
+        return Response(status, None, page, covers, condition=condition, saved=saved)
 
     def take_body(
         self, reply: Reply, job: Job, kind: str | None, wanted: str | None
@@ -4589,7 +4590,6 @@ class Baseline:
         if must_exist or os.path.isfile(path):
             for number, line in enumerate(read_text(path, "baseline").split("\n"), 1):
                 self.take_line(line.strip(), number)
-        self.tails = {tail_of(link) for _, link in self.entries}
 
     def take_line(self, line: str, number: int) -> None:
         if line.startswith("#") and line != BASELINE_HEADER:
@@ -4603,10 +4603,6 @@ class Baseline:
             self.footer = []
         else:
             raise UsageError(f"{self.path}:{number}: expected a page and a link, as in a baseline")
-
-    def may_excuse(self, result: Result) -> bool:
-        """Say, before its places are known, whether a result could turn out to be known."""
-        return not result.start and tail_of(result.url) in self.tails
 
     def excuse(self, findings: Findings) -> int:
         """Drop the known occurrences, and return how many entries no longer apply."""
@@ -4626,11 +4622,6 @@ class Baseline:
             lines += [*above, " ".join(entry) + beside]
         write_whole(self.path, "\n".join([*lines, *self.footer, ""]).encode())
         return len(entries)
-
-
-def tail_of(link: str) -> str:
-    """The last segment is the same in every spelling of a link."""
-    return link.rstrip("/.").rpartition("/")[2] if link.strip("/.") and path_of(link) != "/" else ""
 
 
 def entries_of(findings: Findings) -> Iterator[tuple[Result, list[Entry]]]:
@@ -5337,7 +5328,7 @@ form.hidden = false;
 views.forEach(show);
 """
 REVIEW_FORM = """<form hidden>
-<input name="filter" type="search" placeholder="Filter by URL, page or status" aria-label="Filter">
+<input name="filter" type="search" placeholder="Filter: URL, page, status" aria-label="Filter">
 <select name="order" aria-label="Sort"><option value="url">By URL<option value="status">By status
 <option value="page">By page<option value="places">Most places</select></form>"""
 
@@ -5351,14 +5342,14 @@ def review_head(report: Report) -> str:
     script_hash = base64.b64encode(hashlib.sha256(REVIEW_SCRIPT.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{script_hash}'"
     title, subject = outcome(report), html.escape(subject_of(report))
-    statistics = "".join(f"<p>{html.escape(line)}</p>" for line in closing_lines(report))
+    statistics = html.escape(" ".join(closing_lines(report)))
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>{title}: {subject}</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="referrer" content="no-referrer">
 <meta http-equiv="Content-Security-Policy" content="{policy}">
 <style>{REVIEW_STYLE}</style>
-<h1>{title}</h1><p>{subject}</p><div class="dim">{statistics}</div>"""
+<h1>{title}</h1><p>{subject}</p><p class="dim">{statistics}</p>"""
 
 
 def bar_chart(title: str, counts: Counter[tuple[str, str]]) -> str:
@@ -5394,11 +5385,13 @@ def dashboard(report: Report, grouped: dict[str, list[Result]], views: Collectio
     checked = (result for result in report.results if result.verdict != "skipped")
     broken = grouped.get("broken", []) if views else []
     pages = Counter((page, "broken") for r in broken for page in {s.page for s in r.sources})
+    if len({origin_of(page) for page, _ in pages}) == 1:
+        pages = Counter({(path_of(page), tone): count for (page, tone), count in pages.items()})
     hosts = Counter((site_of(r.url), "broken") for r in broken if site_of(r.url))
     panels = [
         bar_chart("Statuses", Counter((r.label, r.verdict) for r in checked)),
-        bar_chart("Pages with most broken links", pages),
-        bar_chart("Hosts with most broken links", hosts),
+        bar_chart("Worst pages", pages),
+        bar_chart("Worst hosts", hosts),
         trend_chart(report.trend),
     ]
     return f'<nav>{tiles}</nav><div class="panels">{"".join(panels)}</div>'
@@ -5826,11 +5819,12 @@ class Presenter(Watcher):
         self.interrupted, self.signal = True, number
 
     def found(self, result: Result) -> None:
-        baseline = self.run.baseline
-        if not (result.is_problem and baseline and baseline.may_excuse(result)):
-            self.broken += result.verdict == "broken"
-            if self.options.when == "always" and (result.is_problem or not baseline):
-                self.show(result)
+        self.broken += result.verdict == "broken"
+        # Whether a baseline excuses a link is known only with all of its places.
+        if self.options.when == "always" and not (
+            (result.is_problem or result.fails) and self.run.baseline
+        ):
+            self.show(result)
 
     def show(self, result: Result) -> None:
         line = status_line(result, self.options.report_type)
