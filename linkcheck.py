@@ -415,7 +415,7 @@ def parse_values(
 def read_ini(path: str) -> dict[str, dict[str, str]]:
     import configparser
 
-    parser = configparser.ConfigParser(interpolation=None, default_section="", delimiters="=")
+    parser = configparser.ConfigParser(interpolation=None, default_section="")
     try:
         parser.read_string(read_text(path, "config file"), path)
     except (configparser.DuplicateOptionError, configparser.DuplicateSectionError) as error:
@@ -424,7 +424,18 @@ def read_ini(path: str) -> dict[str, dict[str, str]]:
     except configparser.ParsingError as error:  # Its own message quotes the line, secrets and all.
         line = getattr(error, "lineno", None) or error.errors[0][0]
         raise UsageError(f"{path}:{line}: expected 'name = value' under [linkcheck]") from None
-    return {title: dict(parser[title]) for title in parser.sections()}
+    return {
+        title: {key: bare_value(key, value) for key, value in parser[title].items()}
+        for title in parser.sections()
+    }
+
+
+def bare_value(key: str, value: str) -> str:
+    """Drop the quotes around each line and a comment after it. Free text may hold a `#`."""
+    comment = r"(?:[ \t]+[#;].*)?"
+    is_free_text = re.search("password|header|subject|agent", key)
+    line = rf"""(?m)^(?:(["'])(.*?)\1{comment}|(.*?){"" if is_free_text else comment})$"""
+    return re.sub(line, lambda match: match[2] or match[3] or "", value)
 
 
 def read_config(path: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
@@ -2194,7 +2205,7 @@ class Tree:
             directory, typed = next(iter(self.typed.items()))
             steps = posixpath.relpath(file_path(link), file_path(directory))
             path = posixpath.normpath(typed + steps) + "/" * link.endswith("/")
-        return path or "./"
+        return os.fsencode(path or "./").decode(errors="surrogateescape")  # Whatever the locale.
 
     def shown(self, link: str) -> str:
         """Return a link as a result shows it: one word, whose only `#` starts a fragment."""
@@ -2215,7 +2226,7 @@ def typed_directory(path: str) -> str:
 
 def one_word(text: str) -> str:
     if not text.isprintable():
-        text = "".join(c if c.isprintable() else quote(os.fsencode(c)) for c in text)
+        text = "".join(c if c.isprintable() else quote(c, errors="surrogateescape") for c in text)
     return text.replace(" ", "%20").replace("#", "%23")
 
 
@@ -2491,7 +2502,7 @@ class Cookie(NamedTuple):
     def goes_to(self, url: str) -> bool:
         host, path = endpoint_of(url)[0], path_of(url).partition("?")[0]
         return (
-            (host == self.domain or (self.domain[0] == "." and f".{host}".endswith(self.domain)))
+            (host == self.domain or (self.domain[:1] == "." and f".{host}".endswith(self.domain)))
             and (path + "/").startswith(self.path.removesuffix("/") + "/")
             and (url.startswith("https") or not self.secure)
         )
@@ -2503,18 +2514,16 @@ def read_cookies(path: str) -> list[Cookie]:
         line = line.strip().removeprefix("#HttpOnly_")
         if not line or line.startswith("#"):
             continue
-        fields = re.fullmatch(
-            r"(?i)\.?(\S+)\s+(true|false)\s+(\S+)\s+(true|false)(?:\s+(-?[\d.]{1,30})\s+|\t\t)"
-            r"([^\0- \x7f]+)\s*([^\0-\x1f\x7f]*)",
-            line,
-        )
-        if not fields:
-            raise UsageError(f"{path}:{number}: expected the seven fields of a cookies.txt")
-        domain, subdomains, prefix, secure, expires, name, value = fields.groups("0")
-        if not 0 < int(expires.partition(".")[0] or 0) < time.time():  # 0 lasts for the session.
-            domain = "." * switch(subdomains) + domain.lower()
-            value = value.encode().decode("latin-1")  # As it would have come in a header.
-            cookies.append(Cookie(name, value, domain, prefix, switch(secure)))
+        fields = line.split("\t") if "\t" in line else line.split(None, 6)
+        try:
+            domain, subdomains, prefix, secure, expires, name, *value = map(str.strip, fields)
+            domain = "." * switch(subdomains) + domain.lstrip(".").lower()
+            # As it would have come in a header.
+            name, text = (one_line(s).encode().decode("latin-1") for s in (name, "\t".join(value)))
+            if not 0 < float(expires or 0) < time.time():  # 0 lasts for the session.
+                cookies.append(Cookie(name, text, domain, prefix, switch(secure)))
+        except ValueError:
+            raise UsageError(f"{path}:{number}: expected the fields of a cookies.txt") from None
     return cookies
 
 

@@ -340,6 +340,12 @@ def test_the_command_line_beats_the_config_file_which_beats_the_defaults():
     assert linkcheck.load_options({"config": "c.ini", "internal": "check"}).internal == "check"
 
 
+def test_config_values_may_have_quotes_and_comments():
+    write({"c.ini": "[linkcheck]\ndepth: 2 ; why\nignore = 'a' # x\n  b # y\npassword = p #q"})
+    options = linkcheck.load_options({"config": "c.ini"})
+    assert (options.depth, options.ignore, options.password) == (2, ("a", "b"), "p #q")
+
+
 @pytest.mark.parametrize(
     "text",
     [
