@@ -115,8 +115,9 @@ def failing_as(what: str) -> Iterator[None]:
         raise UsageError(f"{what}: it is not UTF-8 text") from None
 
 
-def read_text(path: str, what: str) -> str:
-    with failing_as(f"cannot read the {what} {path}"), open(path, encoding="utf-8-sig") as file:
+def read_text(path: str, what: str, errors: str = "strict") -> str:
+    failing = failing_as(f"cannot read the {what} {path}")
+    with failing, open(path, encoding="utf-8-sig", errors=errors) as file:
         return file.read()
 
 
@@ -141,6 +142,10 @@ def one_of(*words: str) -> Callable[[str], str]:
 def switch(text: str) -> bool:
     yes, no = ("yes", "true", "on", "1"), ("no", "false", "off", "0")
     return one_of(*yes, *no)(text) in yes
+
+
+def loudness(text: str) -> int:
+    return whole(0)(text) if text.isdecimal() else switch(text)
 
 
 def quantity(text: str, units: dict[str, int], example: str) -> float:
@@ -198,7 +203,8 @@ def header_field(text: str) -> tuple[str, str]:
 
 
 def mailbox(text: str) -> str:
-    if not re.fullmatch(r"[^<>@,]*<[^\s<>@,]+@[^\s<>@,]+>|[^\s<>@,]+(@[^\s<>@,]+)?", text):
+    address = r"[-\w+=%'#$&*/^~]+(\.[-\w+=%'#$&*/^~]+)*(@[-\w]+(\.[-\w]+)*)?"
+    if not re.fullmatch(rf"""([-\w .'+]*|"[^"\\]*" ?)<{address}>|{address}""", text):
         raise ValueError(f"{text!r} is no e-mail address")
     return one_line(text)
 
@@ -228,6 +234,8 @@ class Option(NamedTuple):
             given = [f"{name}: {value}" for name, value in given.items()]
         if isinstance(given, tuple) and self.convert is pause:
             given = "-".join(map(as_text, given))
+        if self.metavar in ("FILE", "DIR"):
+            given = os.path.expanduser(as_text(given))
         if not self.repeats:
             return self.convert(as_text(given))
         items = given if isinstance(given, (list, tuple, set, frozenset, range)) else [given]
@@ -238,7 +246,8 @@ class Option(NamedTuple):
 
 def as_text(value: object) -> str:
     if isinstance(value, re.Pattern):
-        return ("(?i)" if value.flags & re.IGNORECASE else "") + str(value.pattern)
+        flags = "".join(flag for flag in "aimsx" if value.flags & re.RegexFlag[flag.upper()])
+        return (flags and f"(?{flags})") + str(value.pattern)
     if isinstance(value, (str, int, float, os.PathLike)):
         return str(os.fspath(value) if isinstance(value, os.PathLike) else value)
     raise ValueError(f"expected text or a number, not a {type(value).__name__}")
@@ -336,7 +345,7 @@ class Options:
     newline: str = reports("KIND", "dos, mac, unix or system", one_of(*NEWLINES), "system")
     quiet: bool = reports("-q", "no places, statistics or progress", switch)
     progress: bool = reports("-P", "show progress even without a terminal", switch)
-    verbose: int = reports("-v", "log each page read; -vv each request too", whole(0), "0")
+    verbose: int = reports("-v", "log each page read; -vv each request too", loudness, "0")
     log: str | None = reports("FILE", "append a log to this file")
     log_rotate: int = reports("N", "start a new log and keep N earlier ones", whole(0, 999), "0")
     config: str | None = reports("FILE", "read options from an INI file; also LINKCHECK_CONFIG")
@@ -358,9 +367,11 @@ class Options:
     mirror: str | None = memory("DIR", "save every internal page and file; implies -r")
     clean: bool = memory("", "strip active content from mirrored HTML", switch)
 
-    def __init__(self, values: Mapping[str, Any], hosts: Mapping[str, dict[str, Any]]) -> None:
+    hosts: Mapping[str, dict[str, Any]]  # The config file's sections, by host or host:port.
+    overrides: Mapping[str, Any]  # What was given outside that file, and so beats its sections.
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
         vars(self).update(DEFAULTS, **values)
-        self.hosts = hosts  # The config file's sections, by host or host:port.
 
     def accepts(self, status: int) -> bool:
         return any(low <= status <= high for low, high in self.accept)
@@ -409,6 +420,10 @@ def parse_values(
         values["depth"] = 0
     if values.get("print_all"):
         values["report_type"] = "all"
+    if values.get("output") == "-":
+        values["output"] = None
+    if ":" in values.get("username", ""):  # As curl takes it. No Basic user name has a colon.
+        values["username"], _, values["password"] = values["username"].partition(":")
     return values
 
 
@@ -459,7 +474,7 @@ def load_options(given: Mapping[str, object]) -> Options:
     for name in "password", "smtp_password":
         if secret := os.environ.get(f"LINKCHECK_{name.upper()}"):
             general[name] = secret
-    options = Options({**general, **values}, hosts)
+    options = Options({**general, **values, "hosts": hosts, "overrides": values})
     for name, others in NEEDS.items():
         if getattr(options, name) and not any(getattr(options, other) for other in others):
             raise UsageError(f"{flag_of(name)} needs {' or '.join(map(flag_of, others))}")
@@ -601,7 +616,7 @@ def trim(value: str) -> str:
 
 def without_login(text: str) -> str:
     """Drop `user:password@` from anything in a text that looks like a URL."""
-    return re.sub(r"(?<=//)[^/\s]*@", "", text) if "@" in text else text
+    return re.sub(r"(?<=//)[^/\s\0]*@", "", text) if "@" in text else text
 
 
 def opaque(value: str) -> str:
@@ -733,10 +748,11 @@ def host_names(url: str) -> tuple[str, str]:
 
 
 def parse_host_name(text: str, option: str) -> str:
+    name = re.split("://|@", text)[-1]
     try:
-        return parse_site(text.rpartition("://")[2].rstrip("/"))
+        return parse_site(name.rstrip("/"))
     except ValueError:
-        raise UsageError(f"{option}: {without_login(text)!r} is no host or host:port") from None
+        raise UsageError(f"{option}: {name!r} is no host or host:port") from None
 
 
 # == Targets =======================================================================================
@@ -795,21 +811,23 @@ class Targets:
 
 def with_scheme(typed: str) -> str:
     """Complete a typed address, unless it looks like a mistyped path."""
-    if re.match(r"(?i)https?:|[a-z][a-z0-9+.-]+://", typed):
+    if re.match(r"(?i)(?:https?|mailto|tel):|[a-z][a-z0-9+.-]+://", typed):
         return typed
+    with contextlib.suppress(ValueError):
+        return f"http://[{ipaddress.IPv6Address(typed)}]"
     first = re.split(r"[/?#]", typed)[0].rpartition("@")[2]
     host, has_port = re.subn(r":\d+$", "", first)
     if re.fullmatch(r"(?i)localhost|\d+(\.\d+){3}|\[.*\]", host):
         return "http://" + typed
     like_a_path = first.startswith(".") or "\\" in first or os.path.isdir(first) or file_kind(first)
     if like_a_path or not (has_port or "." in host):
-        raise UsageError(f"{typed.rpartition('@')[2]}: no such file or directory")
+        raise UsageError(f"{re.sub('.*:.*@', '', typed)}: no such file or directory")
     return ("https://" if "." in host else "http://") + typed
 
 
 def listed_targets(text: str) -> list[str]:
-    lines = map(str.strip, text.splitlines())
-    return [line for line in lines if line and not line.startswith("#")]
+    lines = (re.sub(r"^#.*|\s#(\s.*)?$", "", line.strip()).strip() for line in text.splitlines())
+    return list(filter(None, lines))
 
 
 # == CSS ===========================================================================================
@@ -869,6 +887,7 @@ LINK_ATTRIBUTES = {
 }
 TAGS_WITH_BACKGROUND = "body", "table", "thead", "tbody", "tfoot", "tr", "td", "th"
 RAW_TEXT = "script", "style", "textarea", "title", "xmp", "iframe", "noembed", "noframes"
+LINK_TAGS = sorted({*LINK_ATTRIBUTES, *TAGS_WITH_BACKGROUND, "meta", "style"})
 NOTABLE_TAGS = {*LINK_ATTRIBUTES, *RAW_TEXT, "plaintext", "base", "meta", "template"}
 SPACE = " \t\n\f\r"
 
@@ -1688,7 +1707,7 @@ class SitemapParser:
                 self.expat.Parse(chunk)
             self.expat.Parse(b"", True)
         except (NoSitemap, expat.ExpatError, LookupError, ValueError) as error:
-            if self.kind:
+            if self.kind or re.search(rb"<(urlset|sitemapindex)\b", head):
                 raise Unreadable("protocol", f"malformed sitemap: {error}") from None
 
     def refuse_doctype(self, name: str, *_: object) -> None:
@@ -1762,26 +1781,29 @@ class Robots:
     """What one robots.txt asks of one user agent."""
 
     def __init__(self, text: str, user_agent: str) -> None:
-        groups: dict[str, list[list[tuple[str, str]]]] = defaultdict(list)
-        agents: set[str] = set()
-        lines: list[tuple[str, str]] = []
-        has_rules = False
+        groups: dict[str, list[list[tuple[str, bool]]]] = defaultdict(list)
+        delays: dict[str, float] = {}
+        agents: set[str] = set()  # Of the current group.
+        undelayed: list[str] = []
+        rules: list[tuple[str, bool]] = []
         for key, value in re.findall(ROBOTS_LINE, text):
             key, value = key.lower(), value.strip()
-            if key != "user-agent":
-                lines.append((key, value))
-                has_rules |= key in ("allow", "disallow")
-                continue
-            if has_rules or not agents:
-                agents, lines, has_rules = set(), [], False
-            if (agent := product_token(value)) not in agents:
-                agents.add(agent)
-                groups[agent].append(lines)
-        ours = list(itertools.chain(*(groups.get(product_token(user_agent)) or groups["*"])))
-        rules = [(comparable(v), k == "allow") for k, v in ours if v and k in ("allow", "disallow")]
+            if key == "user-agent":
+                if rules or not agents:
+                    agents, undelayed, rules = set(), [], []
+                if (agent := product_token(value)) not in agents:
+                    agents.add(agent)
+                    undelayed.append(agent)
+                    groups[agent].append(rules)
+            elif key in ("allow", "disallow"):
+                rules.append((comparable(value), key == "allow"))
+            elif key == "crawl-delay" and re.fullmatch(r"\d+\.?\d*|\.\d+", value):
+                delays.update(dict.fromkeys(undelayed, float(value)))
+                undelayed = []
+        ours = product_token(user_agent) if product_token(user_agent) in groups else "*"
+        rules = [rule for group in groups[ours] for rule in group if rule[0]]
         self.rules = sorted(rules, key=lambda rule: (len(rule[0]), rule[1]), reverse=True)
-        delays = (v for k, v in ours if k == "crawl-delay" and re.fullmatch(r"\d+\.?\d*|\.\d+", v))
-        self.delay = max(map(float, delays), default=0.0)
+        self.delay = delays.get(ours, 0.0)
 
     def allows(self, url: str) -> bool:
         """The longest rule that matches decides, and Allow wins a tie."""
@@ -1922,10 +1944,13 @@ class Linker:
     """Makes the links of a document on the web absolute."""
 
     def __init__(self) -> None:
-        self.resolve_once = functools.lru_cache(maxsize=1 << 16)(self.resolve)
+        self.resolve_once = functools.lru_cache(maxsize=1 << 16)(self.link_of)
 
-    def resolve(self, address: str, base: str, encoding: str) -> str:
+    def url_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
         return resolve(address, base, encoding)
+
+    def link_of(self, address: str, base: str, encoding: str) -> str:
+        return self.url_of(address, base, encoding)
 
     def base_of(self, url: str) -> str:
         return url
@@ -1936,7 +1961,7 @@ class Linker:
     def join(self, values: list[str], url: str, href: str | None, codec: str) -> list[str]:
         """Return the link of each value. `href` is that of the document's <base>."""
         base, links = self.base_of(url), {"": url}
-        if href and (other := resolve(trim(href).partition("#")[0], base)).startswith(WEB):
+        if href and (other := self.url_of(trim(href).partition("#")[0], base)).startswith(WEB):
             base, links = other, {}
         if UNSAFE_IN_FRAGMENT.search("".join(values)):
             values = [
@@ -2001,7 +2026,7 @@ class PageReader:
             kind,
             "\n".join(absolute),
             struct.pack(f"<{2 * len(values)}I", *links.lines, *links.columns),
-            "\0".join([*links.tags, *written, *links.texts]).encode(),
+            without_login("\0".join([*links.tags, *written, *links.texts])).encode(),
             frozenset(links.anchors),
             sheets,
             list(padded) if options.strict else (),
@@ -2030,7 +2055,7 @@ def link_text(markup: str) -> str:
     text = re.sub(r"(?s)<(script|style)\b.*?(</\1|$)[^>]*>?|<[a-zA-Z/!][^>]*>?", "", markup)
     if not text.strip() and (image := re.search(r"(?i)<img\b([^>]*)", markup)):
         text = plain_attributes(image[1]).get("alt", "")
-    return without_login(printable(" ".join(html.unescape(text).split())))[:200]
+    return printable(" ".join(html.unescape(text).split()))[:200]
 
 
 def sources_on(page: Page, name: str, occurrences: Iterable[int]) -> Iterator[Source]:
@@ -2039,7 +2064,7 @@ def sources_on(page: Page, name: str, occurrences: Iterable[int]) -> Iterator[So
     count = len(markup) // 3
     places = struct.unpack(f"<{2 * count}I", page.packed_places)
     for n in occurrences:
-        written = markup[count + n] and without_login(printable(markup[count + n][:1000]))
+        written = printable(markup[count + n][:1000])
         tag, text = printable(markup[n]), link_text(markup[2 * count + n])
         yield Source(name, places[n], places[count + n], tag, text, written or None)
 
@@ -2050,6 +2075,10 @@ INDEX_FILES = "index.html", "index.htm"
 # Links in files are resolved as URLs on these hosts, which can never exist, and mapped back.
 DISK = "https://disk.invalid"
 SITE = "https://site.invalid/"
+ROOT = "https://root.invalid/"
+GITHUB_TABS = (
+    r"(?:\.\./){2,}(?:issues|pulls?|wiki|releases|actions|discussions|tags|commits|graphs)\b"
+)
 LISTING = "?"  # Ends a link from Markdown to a directory, which needs no index file.
 
 
@@ -2067,9 +2096,11 @@ def file_path(link: str) -> str:
 
 def respelled(path: str) -> str:
     """Spell the path of a URL as `file_link` would, so that one file has one link."""
-    if "//" not in path and not late(r"[^-a-zA-Z0-9_.~:/]").search(path):
+    if "//" not in path[1:] and not late(r"[^-a-zA-Z0-9_.~:/]").search(path):
         return path
-    segments = re.sub("//+", "/", path.partition("?")[0]).split("/")
+    segments = re.sub("(?<=.)//+" if os.name == "nt" else "//+", "/", path.partition("?")[0]).split(
+        "/"
+    )
     return "/".join(quote(unquote_to_bytes(segment), safe=":") for segment in segments)
 
 
@@ -2095,6 +2126,7 @@ class Tree:
         self.targets = {file_link(path): path for path in paths}
         self.directories = sorted((link for link in self.targets if link.endswith("/")), key=len)
         self.root = file_link(options.root) if options.root else None
+        self.report = options.output and file_link(options.output)
         self.pretty_urls = options.pretty_urls
         self.site_url = self.parse_site_url(options.site_url) if options.site_url else None
         # Each directory that the user typed, and how. Its letter case is the user's business.
@@ -2115,18 +2147,25 @@ class Tree:
     def start_files(self) -> Iterator[str]:
         for link, typed in self.targets.items():
             files = self.walk(link) if link.endswith("/") else None
-            pages = [link] if files is None else [f for f in files if f[-1] == "/" or file_kind(f)]
+            pages = [link] if files is None else list(filter(self.is_start_file, files))
             if not pages:
                 raise UsageError(f"nothing to check: {typed} holds no HTML, CSS or Markdown files")
             yield from pages
 
+    def is_start_file(self, link: str) -> bool:
+        """Our own report is none, and nor is the lock or metadata file of an editor or of macOS."""
+        is_page = file_kind(link) and not late(r"/\.(_|%23)[^/]*$").search(link)
+        return link.endswith("/") or bool(is_page and link != self.report)
+
     def walk(self, top: str) -> Iterator[str]:
         """Yield the files below a directory, and the directories that cannot be read."""
         pending, seen = deque([top]), set()
+        real_top = os.path.realpath(file_path(top))
         while pending:
             directory = pending.popleft()
             real_path = os.path.realpath(file_path(directory))
-            if real_path in seen:
+            leads_up = directory != top and real_top.startswith(os.path.join(real_path, ""))
+            if real_path in seen or leads_up:
                 continue
             seen.add(real_path)
             try:
@@ -2175,7 +2214,7 @@ class Tree:
         bare = link.removesuffix("/")
         names = ("README.md", "readme.md", *INDEX_FILES) if listed else INDEX_FILES
         candidates = [f"{bare}/{name}" for name in names if is_directory]
-        candidates += [f"{bare}.html"] if self.pretty_urls else []
+        candidates += [f"{link}.html"] if self.pretty_urls and link == bare else []
         files = (file for file in candidates if self.is_directory(file) is False)
         return next(files, link + LISTING if listed and is_directory else None)
 
@@ -2185,6 +2224,16 @@ class Tree:
             return self.root
         work_tree = self.work_tree(parent_of(link)) if file_kind(link) == "markdown" else None
         return work_tree or next(filter(link.startswith, self.directories), None)
+
+    def published_root(self) -> str | None:
+        """Return the directory that --site-url stands for in Markdown beside a built site."""
+        sites = (top for top in self.directories if os.path.exists(file_path(top) + "index.html"))
+        return self.root or next(itertools.chain(sites, self.directories), None)
+
+    def published_url(self, link: str) -> str | None:
+        root = self.root_of(link)
+        on_site = root and link.startswith(root)
+        return (self.site_url or SITE) + link[len(root) :] if root and on_site else None
 
     def work_tree(self, directory: str) -> str | None:
         if directory not in self.work_trees:
@@ -2236,39 +2285,36 @@ class FileLinker(Linker):
     def __init__(self, tree: Tree, root: str | None, markdown: bool) -> None:
         super().__init__()
         self.tree, self.root, self.markdown = tree, root, markdown
-        self.site = tree.site_url or SITE
-        # Markdown beside a built site links to that site, not to the root of its repository.
-        self.published = tree.root or next(iter(tree.directories), None) if markdown else root
+        self.published = tree.published_root() if markdown else root
 
     def base_of(self, url: str) -> str:
         """On a host `..` stops at the root. In a repository it does not."""
-        if self.root and url.startswith(self.root) and not self.markdown:
-            return self.site + url[len(self.root) :]
-        return DISK + url
+        return (not self.markdown and self.tree.published_url(url)) or DISK + url
 
-    def resolve(self, address: str, base: str, encoding: str) -> str:
-        if base.startswith(DISK) and is_from_root(address):
-            path = path_of(resolve(address, DISK + "/"))
-            if not self.root:
-                return UNROOTED + path
-            address, base = DISK + self.root + path[1:], ""
-        url = resolve(address, base, encoding)
-        if url.startswith(DISK + "/"):
+    def url_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
+        from_root = base.startswith(DISK) and late(r"[/\\](?![/\\])").match(address)
+        return resolve(address, ROOT if from_root else base, encoding)
+
+    def link_of(self, address: str, base: str, encoding: str) -> str:
+        url = self.url_of(address, base, encoding)
+        if url.startswith(ROOT):
+            link = respelled(self.root + url[len(ROOT) :]) if self.root else UNROOTED + path_of(url)
+        elif url.startswith(DISK + "/"):
             link = respelled(path_of(url))
-        elif self.published and (rest := under(url, self.site)) is not None:
+        elif self.published and (rest := under(url, self.tree.site_url or SITE)) is not None:
             return respelled(self.published + rest)
         else:
             return url
-        return link + LISTING if self.markdown and os.path.isdir(file_path(link)) else link
+        if not self.markdown or link.startswith(UNROOTED):
+            return link
+        if self.root and not link.startswith(self.root) and late(GITHUB_TABS).match(address):
+            return UNROOTED + opaque(address)  # It leaves the files for a page of GitHub's own.
+        return link + LISTING if os.path.isdir(file_path(link)) else link
 
     def rooted(self, values: list[str], links: list[str]) -> list[str]:
         if "\n/" not in "\n".join(["", *values]):
             return []
         return list({link for value, link in zip(values, links) if value[:1] == link[0] == "/"})
-
-
-def is_from_root(address: str) -> bool:
-    return bool(re.match(r"[/\\](?![/\\])", address))
 
 
 class FileServer:
@@ -2293,10 +2339,10 @@ class FileServer:
         kind, level = file_kind(job.url), READ_PAGE
         if job.url.endswith(SITEMAP_ENDINGS):
             kind, level = "sitemap", READ_SITEMAP
-        if not kind:
-            return Response(200)
-        if job.read < level:
-            return Response(200, covers=level - 1)
+        if not kind or job.read < level:
+            if not os.access(file_path(job.url), os.R_OK):
+                raise PermissionError(errno.EACCES, "Permission denied")
+            return Response(200, covers=level - 1 if kind else READ_ROBOTS)
         linker = self.linker(self.tree.root_of(job.url), kind == "markdown")
         with open(file_path(job.url), "rb", buffering=0) as file:
             chunks = iter(functools.partial(file.read, CHUNK), b"")
@@ -2308,7 +2354,8 @@ class FileServer:
 
 def is_special(path: str) -> bool:
     """A device or a pipe, such as /dev/stdout, is written to and never replaced."""
-    return os.path.exists(path) and not os.path.isfile(path)
+    is_stream = path.startswith(("/dev/std", "/dev/fd/", "/proc/"))
+    return is_stream or (os.path.exists(path) and not os.path.isfile(path))
 
 
 def scratch_path(directory: str) -> str:
@@ -2317,7 +2364,7 @@ def scratch_path(directory: str) -> str:
 
 def check_writable(path: str) -> None:
     with failing_as(f"cannot write {path}"):
-        if os.path.isdir(path):
+        if os.path.isdir(path) or not os.path.basename(path):
             raise OSError(errno.EISDIR, "it is a directory")
         if os.path.exists(path) and not os.access(path, os.W_OK):
             raise OSError(errno.EACCES, "it is read-only")
@@ -2350,7 +2397,7 @@ def write_whole(path: str, data: bytes) -> None:
     real_path = os.path.realpath(path)
     with failing_as(f"cannot write {path}"), scratch_file(os.path.dirname(real_path)) as scratch:
         special = is_special(path)
-        with open(path if special else scratch, "wb") as file:
+        with open(path if special else scratch, "ab") as file:
             file.write(data)
         if not special:
             replace_file(scratch, real_path)
@@ -2368,6 +2415,7 @@ NOT_PORTABLE = (
 LONGEST_NAME = 120
 LONGEST_PATH = 600
 ACTIVE_ELEMENTS = "script", "embed", "object", "applet", "param", "iframe", "frame"
+URL_ATTRIBUTES = "href", "xlink:href", "src", "action", "formaction", "data", "to", "values"
 
 
 def mirror_name(segment: str, is_file: bool, query: str = "") -> str:
@@ -2403,41 +2451,46 @@ def mirror_path(url: str) -> list[str]:
     return [host, *names, mirror_name(file or "index.html", True, variant)]
 
 
-def is_active(attribute: str) -> bool:
-    ((name, value),) = plain_attributes(attribute).items()
-    scripted = re.search(r"(?i)(?:^|url=['\"]?)(?:java|vb)script:", re.sub(r"[\0- ]", "", value))
-    return (
-        name.startswith("on") or name == "srcdoc" or bool(scripted and name not in ("alt", "title"))
-    )
+def unless_active(attribute: re.Match[str]) -> str:
+    ((name, value),) = plain_attributes(attribute[0]).items()
+    value = re.sub(r"[\0- ]", "", value).lower()
+    urls = refresh_links(value) if name == "content" else [value] * (name in URL_ATTRIBUTES)
+    is_script = any(url.startswith(("javascript:", "vbscript:")) for url in urls)
+    if name.startswith("on") or name == "srcdoc" or is_script:
+        # A slash must not become the end of an unquoted value.
+        return " " * attribute.string.startswith("/", attribute.end())
+    return attribute[0]
 
 
-def without_active_content(text: str) -> Iterator[str]:
+def without_active_content(text: str, xml: bool) -> Iterator[str]:
     """Yield a page's markup as it was written, less scripts, handlers and embedded objects."""
-    position = 0
+    position = open_svgs = 0
     while (start := text.find("<", position)) >= 0:
         yield text[position:start]
         name = TAG_NAME.match(text, start)
         if not name:
-            position = non_tag_end(text, start)
+            position = non_tag_end(text, start, xml)
             # A lone `<` could join what follows a dropped element into a new tag.
             yield "&lt;" if text.startswith("<<", start) else text[start:position]
             continue
         tag, end = name[1].lower(), attribute_runs(text, name.end())[-1] + 1
-        empty = text[start + 1] == "/" or text.startswith("/>", end - 2)
-        position = end if empty else raw_text_end(tag, text, end)
+        closes, in_xml = text[start + 1] == "/", xml or open_svgs > 0 or tag == "svg"
+        empty = in_xml and text.startswith("/>", end - 2)
+        if tag == "svg" and not empty:
+            open_svgs = max(0, open_svgs + (-1 if closes else 1))
+        is_raw = not (closes or empty) and (tag == "script" or not in_xml)
+        position = raw_text_end(tag, text, end) if is_raw else end
         if tag not in ACTIVE_ELEMENTS:
-            attributes = text[name.end() : end].rstrip(SPACE + "/>")
-            yield name[0] + EACH_ATTRIBUTE.sub(
-                lambda m: "" if is_active(m[0]) else m[0], attributes
-            )
-            yield text[name.end() + len(attributes) : position]
+            yield name[0] + EACH_ATTRIBUTE.sub(unless_active, text[name.end() : end])
+            yield text[end:position]
     yield text[position:]
 
 
 def cleaned(page: bytes, content_type: str) -> bytes:
     codec, _ = charset_of(page[:CHUNK], content_type, "html")
     codec = codec if codec.startswith("utf-16") else "latin-1"  # Which keeps every byte as it is.
-    return "".join(without_active_content(page.decode(codec, "replace"))).encode(codec)
+    pieces = without_active_content(page.decode(codec, "replace"), "xhtml" in content_type)
+    return "".join(pieces).encode(codec)
 
 
 class Mirror:
@@ -2461,7 +2514,9 @@ class Mirror:
                 os.remove(os.path.join(self.scratch, name))
 
     def path(self, url: str) -> str:
-        return os.path.join(self.directory, *mirror_path(url))
+        path = os.path.abspath(os.path.join(self.directory, *mirror_path(url)))
+        # Without this prefix, Windows stops at 260 characters.
+        return "\\\\?\\" + path if os.name == "nt" and not path.startswith("\\") else path
 
     def holds(self, url: str, length: int | None) -> bool:
         path = self.path(url)
@@ -2561,26 +2616,29 @@ def read_netrc() -> dict[str, dict[str, str]]:
     """Return the `machine` entries. Python's netrc rejects files that curl reads, quoting them."""
     names = os.environ.get("NETRC"), os.path.expanduser("~/.netrc"), os.path.expanduser("~/_netrc")
     path = next(filter(os.path.isfile, filter(None, names)), None)
-    text = read_text(path, "netrc file") if path else ""
-    text = re.sub(r"(?m)^[ \t]*(?:#.*|macdef\b.*(?:\n.+)*)", "", text)
+    text = read_text(path, "netrc file", "surrogateescape") if path else ""
+    text = re.sub(r"(?m)^[ \t]*macdef\b.*(?:\n.+)*", "", text)
     machines: dict[str, dict[str, str]] = {}
     entry: dict[str, str] = {}
-    field = (
-        r'(?i)(?<!\S)(?:default\b|(machine|login|password|account)\s+(?:"((?:\\.|[^"])*)"|(\S+)))'
-    )
-    for key, quoted, bare in re.findall(field, text):
+    quoted_or_bare = r'"((?:\\.|[^"])*)"|(\S+)'
+    field = rf"(?i)(?<!\S)(?:#.*|(default)\b|(machine|login|password)\s+(?:{quoted_or_bare}))"
+    for default, key, quoted, bare in re.findall(field, text):
         value = bare or re.sub(r"\\(.)", r"\1", quoted)
         if key.lower() == "machine":
             machines.setdefault(value.lower(), entry := {})
         elif key:
             entry[key.lower()] = value
-        else:
-            entry = {}  # The default entry would go to every host.
+        elif default:
+            entry = {}  # It would go to every host.
     return machines
 
 
+def as_typed(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
 def basic(username: str, password: str) -> str:
-    return "Basic " + base64.b64encode(os.fsencode(f"{username}:{password}")).decode()
+    return "Basic " + base64.b64encode(as_typed(f"{username}:{password}")).decode()
 
 
 def is_loopback(host: str) -> bool:
@@ -2593,6 +2651,7 @@ class Access:
     def __init__(self, options: Options, targets: Targets) -> None:
         self.options, self.logins = options, targets.logins
         self.start_origins = set(map(origin_of, targets.links))
+        self.start_schemes = {link.partition(":")[0] for link in targets.links}
         self.accepted = {parse_host_name(h, "--accepted-hosts") for h in options.accepted_hosts}
         self.sections = {parse_host_name(h, "[host]"): keys for h, keys in options.hosts.items()}
         self.netrc = read_netrc() if targets.links or self.accepted or self.sections else {}
@@ -2603,10 +2662,18 @@ class Access:
         url, plain = origin + "/", origin.replace("https:", "http:", 1)
         if origin in self.start_origins or plain in self.start_origins:
             return True
-        host, host_and_port = host_names(url)
-        if self.accepted.isdisjoint((host, host_and_port)):
+        if self.accepted.isdisjoint(host_names(url)):
             return False
-        return origin != plain or any(start.startswith("http:") for start in self.start_origins)
+        return origin != plain or self.start_schemes == {"http"}
+
+    def section_for(self, origin: str) -> dict[str, Any]:
+        """A section that names only a host does not ask for its secrets to be sent in the clear."""
+        host, host_and_port = host_names(origin + "/")
+        section = {**self.sections.get(host, {}), **self.sections.get(host_and_port, {})}
+        downgrade = origin.replace("http:", "https:", 1) in self.start_origins
+        meant = (is_loopback(host) or host_and_port in self.sections) and not downgrade
+        safe = origin.startswith("https:") or self.is_named(origin) or meant
+        return section if safe else without_secrets(section)
 
     def options_for(self, origin: str) -> Options:
         """Return the options as they apply to one origin, with the secrets that it may have."""
@@ -2615,24 +2682,21 @@ class Access:
         return self.per_origin[origin]
 
     def tailor(self, origin: str) -> Options:
-        values, named = dict(vars(self.options)), self.is_named(origin)
-        host, host_and_port = host_names(origin + "/")
-        section = {**self.sections.get(host, {}), **self.sections.get(host_and_port, {})}
-        # A section that names only a host does not ask for its secrets to be sent in the clear.
-        safe = origin.startswith("https:") or is_loopback(host) or host_and_port in self.sections
-        in_section = bool(section) and (named or (safe and not origin.endswith(":443")))
+        named, section = self.is_named(origin), self.section_for(origin)
+        general, overrides = vars(self.options), self.options.overrides
         if not named:
-            values = without_secrets(values)
-        if not in_section:
-            section = without_secrets(section)
+            general, overrides = without_secrets(general), without_secrets(overrides)
+        values = {**general, **section, **overrides}
+        headers = (joined_headers(layer) for layer in (general, section, overrides))
+        values["header"] = tuple({k: v for layer in headers for k, v in layer.items()}.items())
         if login := self.logins.get(origin) or self.logins.get("http" + origin[5:]):
-            values.update(username=login[0], password=login[1] or self.options.password)
-        values.update(section, header=(*values["header"], *section.get("header", ())))
-        entry = self.netrc.get(host, {}) if named or in_section else {}
+            values.update(username=login[0], password=login[1] or values.get("password"))
+        may_log_in = named or "username" in section
+        entry = self.netrc.get(endpoint_of(origin + "/")[0]) if may_log_in else None
         if entry and values.get("username") in (None, entry.get("login")):
             values["username"] = entry.get("login", "")
             values["password"] = values.get("password") or entry.get("password")
-        return Options(values, {})
+        return Options(values)
 
     def headers_for(self, origin: str) -> dict[str, str]:
         options = self.options_for(origin)
@@ -2640,7 +2704,15 @@ class Access:
         if options.username is not None:
             headers["Authorization"] = basic(options.username, options.password or "")
         headers.update(options.header)
-        return {name: os.fsencode(value).decode("latin-1") for name, value in headers.items()}
+        return {name: as_typed(value).decode("latin-1") for name, value in headers.items()}
+
+
+def joined_headers(values: Mapping[str, Any]) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for name, value in values.get("header", ()):
+        separator = "; " if name == "Cookie" else ", "
+        headers[name] = headers[name] + separator + value if name in headers else value
+    return headers
 
 
 def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -2899,7 +2971,7 @@ class PoolingHandler(urllib.request.BaseHandler):
         self.proxy_for = functools.cache(lambda origin: proxy_for(origin + "/"))
         self.tls_context = functools.cache(tls_context)
         self.lock, self.tls_lock = threading.Lock(), threading.Lock()
-        self.idle: list[tuple[str, Wire]] = []
+        self.idle: list[tuple[str, Wire, float]] = []  # With their origins and since when.
         self.wires: set[Wire] = set()
         self.aborted = False
 
@@ -2922,7 +2994,10 @@ class PoolingHandler(urllib.request.BaseHandler):
         if hop.type == "http" and (proxy := self.proxy_for(hop.origin)):
             target, headers = hop.full_url, {**headers, **proxy.headers}
         try:
-            return exchange(wire, hop.get_method(), target, headers)
+            reply = exchange(wire, hop.get_method(), target, headers)
+            if reply.status == 407 and target == hop.full_url:
+                raise Unreadable("connect", "the proxy answered 407")
+            return reply
         except BaseException:
             self.hang_up(wire)
             raise
@@ -2995,9 +3070,16 @@ class PoolingHandler(urllib.request.BaseHandler):
             self.hang_up(reply.wire)
             return
         with self.lock:
-            self.idle.append((hop.origin, reply.wire))
+            self.idle.append((hop.origin, reply.wire, time.monotonic()))
             if len(self.idle) > max(MOST_IDLE, self.access.options.threads):
                 self.hang_up(self.idle.pop(0)[1])
+
+    def drop_idle(self, site: str, seconds: float) -> None:
+        cutoff = time.monotonic() - seconds
+        with self.lock:
+            for entry in [e for e in self.idle if site_of(e[0]) == site and e[2] < cutoff]:
+                self.idle.remove(entry)
+                self.hang_up(entry[1])
 
     def hang_up(self, wire: Wire) -> None:
         self.wires.discard(wire)
@@ -3043,8 +3125,10 @@ def body_kind(job: Job, content_type: str) -> tuple[str | None, int]:
     if job.read == READ_ROBOTS:
         return "robots", READ_ROBOTS
     kind = MEDIA_KINDS.get(content_type.partition(";")[0].partition(",")[0].strip().lower())
-    if kind in (None, "untyped") and job.url.endswith(SITEMAP_ENDINGS):
-        kind = "sitemap"
+    if job.url.partition("?")[0].endswith(SITEMAP_ENDINGS):
+        kind = "sitemap" if job.read == READ_SITEMAP or kind in (None, "untyped") else kind
+    elif job.save and "gzip" in content_type:  # An archive, which has no size limit.
+        kind = None
     return kind, READ_SITEMAP if kind == "sitemap" else READ_PAGE
 
 
@@ -3076,10 +3160,12 @@ def condition_of(reply: Reply) -> tuple[str, str] | None:
     return (name, value) if value and value.isprintable() else None
 
 
-def body_of(reply: Reply, patient: bool) -> Iterator[bytes]:
+def body_of(reply: Reply, patient: bool, archive: bool) -> Iterator[bytes]:
     """Yield a body, unpacked. For a patient reader the time-out only bounds silence."""
     deadline, chunks = reply.wire.deadline, reply.chunks()
-    for coding in reversed(reply.field("content-encoding").lower().split(",")[:4]):
+    # Servers label an archive's own compression as if they had added it.
+    codings = "" if archive else reply.field("content-encoding").lower()
+    for coding in reversed(codings.split(",")[:4]):
         if coding.strip() in ("gzip", "x-gzip", "deflate"):
             chunks = inflated(chunks)
         elif coding.strip() in ("br", "zstd", "compress"):
@@ -3119,7 +3205,10 @@ class Fetcher:
     def request(self, job: Job) -> Response:
         headers = dict(self.headers_for(origin_of(job.url)))
         if job.cookie:
-            headers["Cookie"] = "; ".join(filter(None, [headers.get("Cookie"), job.cookie]))
+            names = {pair.partition("=")[0] for pair in job.cookie.split("; ")}
+            given = filter(None, map(str.strip, headers.get("Cookie", "").split(";")))
+            kept = [pair for pair in given if pair.partition("=")[0] not in names]
+            headers["Cookie"] = "; ".join([*kept, job.cookie])
         if job.condition:
             headers.update([job.condition])
         hop, response = Hop(job.url, job.method, headers, Deadline(self.options.timeout)), None
@@ -3138,6 +3227,8 @@ class Fetcher:
             return Response(status, retry_after=retry_after(reply))
         kind, level = body_kind(job, reply.field("content-type"))
         wanted = kind if job.read >= level else None
+        if status not in (200, 203):  # No other body is the whole file.
+            job = job._replace(save=False)
         page, saved = (
             self.take_body(reply, job, kind, wanted) if wanted or job.save else (None, None)
         )
@@ -3151,7 +3242,9 @@ class Fetcher:
         """Return the page, if one is wanted, and the size of the file, if one is saved."""
         content_type, page, saved = reply.field("content-type"), None, None
         patient = job.save and kind not in EXTRACTORS
-        body: Iterable[bytes] = body_of(reply, patient)
+        body: Iterable[bytes] = body_of(
+            reply, patient, patient and job.url.endswith((".gz", ".tgz", ".svgz"))
+        )
         if kind == "untyped":
             head, rest = split_head(body, 512)
             body, kind = itertools.chain([head], rest), "html" if looks_like_html(head) else None
@@ -3177,7 +3270,7 @@ class Fetcher:
 
 HELPER_FLAG = "--serve-as-helper"
 MOST_HELPERS = 8
-OVERDUE = 0.25  # After this long, a batch gives up the answers and jobs behind a stalled request.
+OVERDUE = 0.4
 
 
 class Progress(NamedTuple):
@@ -3224,7 +3317,15 @@ class Threads:
             if batch in self.batches:
                 jobs, answers = self.batches.pop(batch) if finished else self.batches[batch]
                 untried = [(job.key, None) for job in drained(jobs)]
-                self.send(Progress(batch, [*drained(answers), *untried], finished))
+                if finished or answers or untried:
+                    self.send(Progress(batch, [*drained(answers), *untried], finished))
+
+    def unblock(self, batch: int, site: str) -> None:
+        """Free what waits behind a stalled request, and what it may itself be waiting behind:
+        a server with one thread serves no other connection while one of ours is idle.
+        """
+        self.recall(batch)
+        self.fetcher.pool.drop_idle(site, OVERDUE)
 
     def close(self, patient: bool = True) -> None:
         self.fetcher.pool.abort()
@@ -3262,11 +3363,8 @@ def serve_as_helper(orders: IO[bytes], answers: IO[bytes], setup: Setup | None =
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         messages = messages_from(orders)
         threads = Threads(setup or next(messages), functools.partial(send_message, answers))
-        for batch, jobs in messages:
-            if jobs:
-                threads.submit(batch, jobs)
-            else:
-                threads.recall(batch)
+        for method, *arguments in messages:
+            getattr(threads, method)(*arguments)
     finally:
         os._exit(0)
 
@@ -3321,10 +3419,10 @@ class Helper:
         self.reader.start()
 
     def submit(self, batch: int, jobs: list[Job]) -> None:
-        send_message(self.orders, (batch, jobs))
+        send_message(self.orders, ("submit", batch, jobs))
 
-    def recall(self, batch: int) -> None:
-        self.submit(batch, [])
+    def unblock(self, batch: int, site: str) -> None:
+        send_message(self.orders, ("unblock", batch, site))
 
     def close(self, patient: bool = True) -> None:
         self.kill()
@@ -3440,11 +3538,11 @@ class Crew:
         lost = {number: batch for number, batch in self.batches.items() if batch.worker is helper}
         return [Progress(n, [(key, None) for key in b.jobs], True) for n, b in lost.items()]
 
-    def recall_overdue(self) -> None:
+    def unblock_overdue(self) -> None:
         cutoff = time.monotonic() - OVERDUE
         for number, batch in self.batches.items():
-            if batch.worker and len(batch.jobs) > 1 and batch.started < cutoff:
-                batch.worker.recall(number)
+            for worker in self.loads if batch.started < cutoff else ():
+                worker.unblock(number, batch.site)
 
     def close(self) -> None:
         workers: list[Worker] = [self.threads, *self.helpers]
@@ -3454,116 +3552,139 @@ class Crew:
 
 # == Politeness ====================================================================================
 
+NOT_TRIED = "not tried"
 FIRST_BACKOFF = 0.5
 LONGEST_PAUSE = 60.0
 BATCH_SECONDS = 0.02  # A fast host's jobs go out in batches that take about this long.
 LARGEST_BATCH = 64
 # How many URLs may time out in a row before a host is down, by whether it has ever answered.
 SILENCES = {False: 16, True: 64}
-REFUSAL_PATIENCE = 10.0
-EXTRA_TRIES = 3  # For a host that has shown that it answers when it is asked more slowly.
-# A refused URL gets its last try alone, after the host has rested for this many first backoffs.
-RESTS = {None: 2.2, True: 8, False: 0}  # By whether slowing down is known to help.
+REFUSAL_PATIENCE = 12.0  # For a host that refuses several URLs and serves none.
+LONGEST_GAP = 4.0
+EXTRA_TRIES = 10  # For a host that has proved to be a rate limiter.
 
 
 class Attempt(NamedTuple):
-    """A job's failures so far."""
+    """How often a job has failed, and how the last time."""
 
-    tries: int
-    first: float
-    response: Response
+    tries: int = 0
+    response: Response = Response()
+
+
+class Health:
+    """What a host's answers say about it: whether it is there, and how fast it may be asked.
+
+    A 429 or a run of 503s may be about us or about those URLs. A refused URL that is served later
+    speaks for the first. Retries that all fail at a slow pace, while other URLs are served, speak
+    for the second.
+    """
+
+    def __init__(self, retries: int) -> None:
+        self.retries = retries
+        self.has_answered = False
+        self.silent: set[str] = set()  # What has timed out since the last answer,
+        self.refused: set[str] = set()  # what has been refused,
+        self.refusals: list[float] = []  # and when.
+        self.gap = 0.0  # The pause between requests that this has taught us.
+        self.is_limiter: bool | None = None
+        self.vain_retries = 0  # Since one last succeeded.
+
+    @property
+    def silences_left(self) -> int:
+        return SILENCES[self.has_answered] - len(self.silent)
+
+    @property
+    def hopeless(self) -> str | None:
+        if self.silences_left <= 0:
+            return "host-down"
+        refusals = self.refusals
+        often = len(self.refused) > 1 and len(refusals) > self.retries
+        return "rate-limit" if often and refusals[-1] - refusals[0] > REFUSAL_PATIENCE else None
+
+    def served(self, was_refused: bool) -> None:
+        if was_refused:
+            self.is_limiter, self.vain_retries = True, 0
+        elif self.vain_retries >= 6 and self.gap > 0.25:
+            self.is_limiter, self.gap = False, 0.0
+        self.has_answered, self.gap = True, self.gap * 0.85 * (self.gap > 0.005)
+        self.silent, self.refused, self.refusals = set(), set(), []
+
+    def was_refused(self, key: str, response: Response, started: float, tries: int) -> None:
+        self.silent.clear()
+        self.refused.add(key)
+        self.vain_retries += tries > 1
+        suspect = response.status == 429 or len(self.refused) > 1
+        slows = suspect if self.is_limiter is None else self.is_limiter
+        is_news = not self.refusals or started >= self.refusals[-1]  # Else they were out together.
+        if is_news and (slows or response.retry_after):
+            self.refusals.append(time.monotonic())
+        if is_news and slows and tries != 2:  # The first retry comes too soon to tell anything.
+            self.gap = min(max(1.6 * self.gap, 0.02), LONGEST_GAP)
+        if self.hopeless and response.status == 503 and not response.retry_after:
+            # It never asked us to wait, and waiting has not helped: these URLs are failing.
+            self.is_limiter, self.gap, self.refusals = False, 0.0, []
 
 
 class Host:
-    """The queue and the pace of one site."""
+    """The queue of one site."""
 
     def __init__(self, site: str, options: Options) -> None:
-        self.site, self.options = site, options
-        self.jobs: deque[Job] = deque()
+        self.site, self.options, self.health = site, options, Health(options.retries)
         self.limit = options.per_host if site else min(options.threads, 2 * usable_cores())
         self.delay = options.delay if site else (0.0, 0.0)
-        self.lanes = 0  # Batches that are out.
+        self.jobs: deque[Job] = deque()
+        self.parked: list[Job] = []  # Refused twice or more, and left until all else is done.
+        self.lanes = self.resting = 0  # Batches that are out, and jobs that wait for a retry.
         self.batch_size = 1
-        self.last_start = self.paused_until = self.alarm = 0.0
-        self.last_answer = 0.0
-        self.silent: set[str] = set()  # What has timed out since then.
-        self.refusals: list[float] = []  # When it has said "too many" since then.
-        self.gap = 0.0  # The pause that its refusals have taught us.
-        self.blamed: set[str] = set()  # Each URL may slow the host down only once.
-        self.slowing_helps: bool | None = None
-        self.on_last_try: set[str] = set()
-
-    @property
-    def due(self) -> float:
-        """When the next job may start."""
-        rests = self.jobs[0].key in self.on_last_try
-        rested = self.last_start + rests * RESTS[self.slowing_helps] * FIRST_BACKOFF
-        return max(self.paused_until, rested)
-
-    def pause(self, seconds: float) -> None:
-        self.paused_until = max(self.paused_until, time.monotonic() + seconds)
+        self.due = self.alarm = 0.0  # No request starts before `due`.
+        self.abandoned = self.on_probation = False
 
     @property
     def has_room(self) -> bool:
-        silences_left = SILENCES[bool(self.last_answer)] - len(self.silent)
-        return self.lanes < (min(self.limit, silences_left) if self.silent else self.limit)
+        wary = max(1, self.health.silences_left) if self.health.silent else self.limit
+        return self.lanes < min(self.limit, wary)
 
     @property
     def given_up(self) -> str | None:
-        if len(self.silent) >= SILENCES[bool(self.last_answer)]:
-            return "host-down"
-        refusals = self.refusals
-        if len(refusals) > self.options.retries and refusals[-1] - refusals[0] > REFUSAL_PATIENCE:
-            return "rate-limit"
-        return None
+        return None if self.on_probation else self.health.hopeless
 
-    def take_batch(self, now: float) -> Batch:
-        pause = max(self.gap, self.delay[1] and random.SystemRandom().uniform(*self.delay))
-        self.last_start, self.paused_until, self.lanes = now, now + pause, self.lanes + 1
+    def add(self, job: Job) -> None:
+        """A link that turns up after the host was given up earns it one more request."""
+        self.jobs.append(job)
+        if self.abandoned:
+            self.abandoned, self.on_probation = False, True
+
+    def pause(self, seconds: float) -> None:
+        self.due = max(self.due, time.monotonic() + seconds)
+
+    def take_batch(self) -> Batch:
+        health, self.on_probation = self.health, False
+        pause = max(health.gap, self.delay[1] and random.SystemRandom().uniform(*self.delay))
+        self.pause(pause)
+        self.lanes += 1
+        if health.silent or len(health.refusals) > 1:
+            # Neighbouring links fail together. Golden-ratio steps sample the whole queue evenly.
+            self.jobs.rotate(int(len(self.jobs) * 0.382))
         count = min(self.batch_size, 1 + len(self.jobs) // (self.limit + 1))
-        count = 1 if pause or self.on_last_try else count
-        if self.silent:
-            self.try_elsewhere()
+        count = 1 if pause or health.silent else count
         return Batch(self.site, [self.jobs.popleft() for _ in range(count)])
 
-    def observe(self, job: Job, response: Response, started: float, before: Attempt | None) -> None:
-        self.on_last_try.discard(job.key)
+    def observe(self, job: Job, response: Response, started: float, before: Attempt) -> None:
         if response.error == "timeout":
-            self.silent.add(job.key)
+            self.health.silent.add(job.key)
         elif response.refuses and not self.options.accepts(response.status or 0):
-            self.silent.clear()
-            self.back_off(job, response, started)
+            self.health.was_refused(job.key, response, started, before.tries + 1)
+            asked = response.retry_after if response.retry_after <= LONGEST_PAUSE else 0
+            self.pause(max(asked, self.health.gap))
         elif response.status:
-            self.last_answer, self.gap = time.monotonic(), self.gap * 0.8 * (self.gap > 0.005)
-            self.silent.clear()
-            self.refusals.clear()
-            if before and before.response.refuses:
-                self.slowing_helps = True
-
-    def back_off(self, job: Job, response: Response, started: float) -> None:
-        """Without evidence, a 503 is taken as news of one URL and a 429 as news of the host."""
-        now, pause = time.monotonic(), response.retry_after
-        slows = response.status == 429 if self.slowing_helps is None else self.slowing_helps
-        if 0 < pause <= LONGEST_PAUSE:
-            self.pause(pause)
-        if not (slows or pause) or (self.refusals and started < self.refusals[-1]):
-            return  # Requests that were out together count as one refusal.
-        self.refusals.append(now)
-        self.try_elsewhere()
-        if slows and job.key not in self.blamed:
-            self.blamed.add(job.key)
-            self.gap = min(max(2 * self.gap, 0.02), 1.0)
-            self.pause(self.gap)
-
-    def try_elsewhere(self) -> None:
-        """Neighbouring links fail together. Golden-ratio steps sample the whole queue evenly."""
-        self.jobs.rotate(int(len(self.jobs) * 0.382))
+            self.health.served(before.response.refuses)
 
     def tries_for(self, response: Response) -> int:
-        if self.options.accepts(response.status or 0) or response.retry_after > LONGEST_PAUSE:
+        accepted = self.options.accepts(response.status or 0)
+        if not response.retryable or accepted or response.retry_after > LONGEST_PAUSE:
             return 1
-        extra = self.options.retries and self.slowing_helps and response.refuses
-        return 1 + self.options.retries + EXTRA_TRIES * bool(extra)
+        patient = self.options.retries and response.refuses and self.health.is_limiter
+        return 1 + self.options.retries + EXTRA_TRIES * bool(patient)
 
 
 class Scheduler:
@@ -3587,11 +3708,11 @@ class Scheduler:
 
     def add(self, job: Job) -> None:
         host = self.host(job.url)
-        host.jobs.append(job)
+        host.add(job)
         self.wake(host)
 
     def wake(self, host: Host) -> None:
-        self.turns[host.lanes > 0 and not host.last_answer][host] = None
+        self.turns[host.lanes > 0 and not host.health.has_answered][host] = None
 
     def set_timer(self, when: float, host: Host, job: Job | None = None) -> None:
         heapq.heappush(self.timers, (when, next(self.order), host, job))
@@ -3605,29 +3726,48 @@ class Scheduler:
         return max(0.0, self.timers[0][0] - time.monotonic()) if self.timers else LONGEST_PAUSE
 
     def due_batches(self) -> Iterator[Batch]:
-        now = time.monotonic()
-        while self.timers and self.timers[0][0] <= now:
+        while self.timers and self.timers[0][0] <= time.monotonic():
             *_, host, job = heapq.heappop(self.timers)
-            host.jobs.extendleft([job] if job else [])
+            if job:
+                host.resting -= 1
+                host.jobs.appendleft(job)
             self.wake(host)
         while self.free_lanes and any(self.turns):
             host, _ = (self.turns[0] or self.turns[1]).popitem(last=False)
             if host.given_up:
                 self.abandon(host)
-            elif host.jobs and host.has_room and host.due <= now:
+            elif host.jobs and host.has_room and host.due <= time.monotonic():
                 self.free_lanes -= 1
-                yield host.take_batch(now)
+                yield host.take_batch()
                 self.wake(host)
-            elif host.jobs and now < host.due != host.alarm:
+            elif host.jobs and host.has_room and host.due != host.alarm:
                 host.alarm = host.due
                 self.set_timer(host.due, host)
 
     def abandon(self, host: Host) -> None:
         if not host.lanes:  # Else an answer may still come.
+            host.abandoned = True
+            untried = Response(error=host.given_up, detail=NOT_TRIED, transient=True)
             for job in drained(host.jobs):
-                attempt = self.attempts.pop(job.key, None)
-                untried = Response(error=host.given_up, detail="not tried", transient=True)
-                self.finished.append((job, attempt.response if attempt else untried))
+                self.finished.append(
+                    (job, self.attempts.pop(job.key, Attempt(0, untried)).response)
+                )
+            self.unpark(host)
+
+    def unpark(self, host: Host) -> None:
+        if not (host.jobs or host.lanes or host.resting):
+            for job in host.parked:
+                self.retry_or_finish(host, job)
+            host.parked.clear()
+
+    def retry_or_finish(self, host: Host, job: Job) -> None:
+        tries, response = self.attempts[job.key]
+        if tries < host.tries_for(response) and not host.given_up:
+            doublings = min(tries - 1, 4) if tries <= host.options.retries else 0
+            self.set_timer(time.monotonic() + FIRST_BACKOFF * 2**doublings, host, job)
+            host.resting += 1
+        else:
+            self.finished.append((job, self.attempts.pop(job.key).response))
 
     def take(self, batch: Batch, progress: Progress) -> None:
         host = self.hosts[batch.site]
@@ -3641,25 +3781,20 @@ class Scheduler:
             self.free_lanes += 1
             fitting = batch.size * BATCH_SECONDS / (time.monotonic() - batch.started + 1e-4)
             host.batch_size = max(1, min(int(fitting), 4 * batch.size, LARGEST_BATCH))
+        self.unpark(host)
         self.wake(host)
 
     def judge_try(self, host: Host, job: Job, response: Response, started: float) -> None:
-        before = self.attempts.pop(job.key, None)
+        before = self.attempts.get(job.key, Attempt())
         host.observe(job, response, started, before)
         if job.method == "HEAD" and response.status not in (*range(200, 300), 304):
             host.jobs.appendleft(job._replace(method="GET"))  # Only a GET may declare a link dead.
             return
-        tries, first = (before.tries + 1, before.first) if before else (1, started)
-        if response.retryable and tries < host.tries_for(response):
-            self.attempts[job.key] = Attempt(tries, first, response)
-            if response.refuses and tries + 1 == host.tries_for(response):
-                host.on_last_try.add(job.key)
-            doublings = min(tries - 1, 4) if tries <= host.options.retries else 0
-            self.set_timer(time.monotonic() + FIRST_BACKOFF * 2**doublings, host, job)
-            return
-        if before and response.refuses and host.last_answer > first:
-            host.slowing_helps, host.gap = False, 0.0  # It was this URL that was refused, not us.
-        self.finished.append((job, response))
+        self.attempts[job.key] = Attempt(before.tries + 1, response)
+        if before.tries and response.refuses:
+            host.parked.append(job)
+        else:
+            self.retry_or_finish(host, job)
 
 
 # == Store =========================================================================================
@@ -3676,8 +3811,8 @@ SCHEMA = f"""
                        total INTEGER, broken INTEGER, unverified INTEGER);  -- NULL until complete
     CREATE TABLE facts (key TEXT PRIMARY KEY, asked TEXT, run INTEGER, checked REAL, response TEXT);
     CREATE TABLE pages (key TEXT PRIMARY KEY, links TEXT, places BLOB, markup BLOB, rest TEXT);
-    CREATE TABLE problems (targets TEXT, url TEXT, link TEXT, since TEXT, seen REAL, reach TEXT,
-                           pages TEXT, PRIMARY KEY (targets, url));
+    CREATE TABLE problems (targets TEXT, url TEXT, link TEXT, verdict TEXT, since TEXT, seen REAL,
+                           reach TEXT, pages TEXT, PRIMARY KEY (targets, url));
     COMMIT;
 """
 RUNS_KEPT = 30
@@ -3694,6 +3829,7 @@ class Problem(NamedTuple):
 
     url: str
     link: str
+    verdict: str
     since: str
     seen: float
     reach: str  # A digest of the options that decide which links a run meets.
@@ -3721,7 +3857,6 @@ class Store:
         self.stale: dict[str, Response] = {}  # Waiting to hear whether they still hold.
         self.asked_as = functools.cache(self.describe_asking)
         self.slow_digest = functools.cache(self.stretch)
-        check_writable(path)
         if os.path.exists(path) and os.path.getsize(path) % 512:  # SQLite would take over 1 byte.
             raise UsageError(f"{path} is not a linkcheck state file")
         with self.failing():
@@ -3729,6 +3864,7 @@ class Store:
         try:
             self.claim()
             self.run = self.choose_run()
+            self.prune()
             self.commit()
         except BaseException:
             self.db.close()
@@ -3792,12 +3928,14 @@ class Store:
         )
         del headers["Host"]
         settings = [getattr(options, name) for name in (*SHAPING_OPTIONS, *TRUST_OPTIONS)]
+        if options.mirror and options.state:  # One state may serve several mirrors.
+            settings.append(os.path.abspath(options.mirror))
         secret = bool(cookie or options.header or "Authorization" in headers)
         return self.slow_digest(repr((settings, headers, cookie)), secret)
 
     def stretch(self, text: str, secret: bool) -> str:
         rounds = 100_000 if secret else 1
-        return hashlib.pbkdf2_hmac("sha256", os.fsencode(text), self.salt, rounds).hex()[:16]
+        return hashlib.pbkdf2_hmac("sha256", as_typed(text), self.salt, rounds).hex()[:16]
 
     def recall(self, job: Job, external: bool) -> Response | Job:
         """Return the stored answer if it can stand, or else the job that will get a new one."""
@@ -3808,10 +3946,9 @@ class Store:
         for run, checked, fields in self.query(select, job.key, asked):
             response = Response(**self.json.loads(fields))
             status = response.status or 0
-            unsaved = (
-                job.save and mirror and status < 300 and not mirror.holds(job.url, response.saved)
-            )
-            if response.covers < job.read or unsaved:
+            if response.covers < job.read:
+                break
+            if job.save and mirror and status < 300 and not mirror.holds(job.url, response.saved):
                 break
             young = 0 <= time.time() - checked < self.setup.options.cache_max_age
             if run == self.run or (external and young and status < 400):
@@ -3858,7 +3995,7 @@ class Store:
             self.query("UPDATE facts SET checked = 0 WHERE key = ?", key)
 
     def past_problems(self) -> list[Problem]:
-        select = "SELECT url, link, since, seen, reach, pages FROM problems WHERE targets = ?"
+        select = f"SELECT {', '.join(Problem._fields)} FROM problems WHERE targets = ?"
         return [Problem(*row) for row in self.query(select, self.targets)]
 
     def past_runs(self) -> list[PastRun]:
@@ -3866,22 +4003,26 @@ class Store:
         return [PastRun(*row) for row in self.query(select, self.targets) if row[1] is not None]
 
     def finish(self, run: PastRun, problems: Iterable[Problem]) -> None:
-        """Record a complete run, and prune."""
         update = "UPDATE runs SET total = ?, broken = ?, unverified = ? WHERE id = ?"
         self.query(update, run.total, run.broken, run.unverified, self.run)
-        cutoff = time.time() - SECONDS_KEPT
-        self.query("DELETE FROM problems WHERE targets = ? OR seen < ?", self.targets, cutoff)
+        self.query("DELETE FROM problems WHERE targets = ?", self.targets)
+        insert = "REPLACE INTO problems VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
         for problem in problems:
-            self.query("REPLACE INTO problems VALUES (?, ?, ?, ?, ?, ?, ?)", self.targets, *problem)
-        self.query(
-            """DELETE FROM runs WHERE id != ? AND started < ? OR id IN
-               (SELECT id FROM runs WHERE targets = ? ORDER BY id DESC LIMIT -1 OFFSET ?)""",
-            *(self.run, cutoff, self.targets, RUNS_KEPT),
-        )
+            if problem.seen > time.time() - SECONDS_KEPT:
+                self.query(insert, self.targets, *problem)
+        self.commit()
+
+    def prune(self) -> None:
+        """Drop the old runs, and all that only they have used."""
+        ours = "SELECT id FROM runs WHERE targets = ? ORDER BY id DESC LIMIT -1 OFFSET ?"
+        self.query(f"DELETE FROM runs WHERE id IN ({ours})", self.targets, RUNS_KEPT)
+        abandoned = "SELECT targets FROM runs GROUP BY targets HAVING max(started) < ?"
+        for table in "problems", "runs":
+            delete = f"DELETE FROM {table} WHERE targets != ? AND targets IN ({abandoned})"
+            self.query(delete, self.targets, time.time() - SECONDS_KEPT)
         unused = "FROM facts WHERE run NOT IN (SELECT id FROM runs)"
         self.query(f"DELETE FROM pages WHERE key IN (SELECT key {unused})")
         self.query(f"DELETE {unused}")
-        self.commit()
 
 
 def is_storable(job: Job) -> bool:
@@ -3891,6 +4032,8 @@ def is_storable(job: Job) -> bool:
 
 # == Scope =========================================================================================
 
+FAR = sys.maxsize  # Deeper than any page.
+
 
 class Prefix:
     """`host/path`, `/path` or a path on disk, matched by whole hosts and segments."""
@@ -3898,14 +4041,15 @@ class Prefix:
     def __init__(self, typed: str, option: str) -> None:
         self.file = file_link(typed).removesuffix("/")
         host, slash, path = re.sub(r"(?i)^https?://", "", typed).partition("/")
-        self.path = path_of(resolve(slash + path, DISK + "/")).removesuffix("/")
+        self.path = comparable(path_of(resolve(slash + path, DISK + "/"))).removesuffix("/")
         on_disk = host.startswith(".") or os.path.exists(typed)
-        self.host = host if on_disk or not host else parse_host_name(host, option)
+        self.host = host if not host or on_disk else parse_host_name(host, option)
 
     def covers(self, url: str) -> bool:
         if url.startswith("/"):
             return starts_with_segments(url, self.file)
-        return self.host in ("", *host_names(url)) and starts_with_segments(path_of(url), self.path)
+        on_host = self.host in ("", *host_names(url))
+        return on_host and starts_with_segments(comparable(path_of(url)), self.path)
 
 
 def starts_with_segments(path: str, prefix: str) -> bool:
@@ -3917,11 +4061,12 @@ class Scope:
     """The user's policies, as questions about one URL."""
 
     def __init__(self, setup: Setup) -> None:
-        self.options, self.shown = setup.options, setup.tree.shown
+        self.options, self.tree, self.shown = setup.options, setup.tree, setup.tree.shown
         self.accepted = setup.access.accepted
         self.sites = {site_of(origin) for origin in setup.access.start_origins}
         self.ignored = [Prefix(typed, "--ignore") for typed in self.options.ignore]
         self.within = Prefix(self.options.within, "--within") if self.options.within else None
+        self.deepest = FAR if self.options.depth is None else self.options.depth
         self.is_internal = functools.lru_cache(maxsize=1024)(self.has_site_of)
 
     def add_site(self, url: str) -> None:
@@ -3937,8 +4082,13 @@ class Scope:
         return self.options.internal if self.is_internal(url) else self.options.external
 
     def is_excluded(self, link: str) -> bool:
-        ignored = self.ignored and any(prefix.covers(link) for prefix in self.ignored)
+        ignored = self.ignored and any(self.is_under(prefix, link) for prefix in self.ignored)
         return bool(ignored) or self.matches(self.options.exclude, link)
+
+    def is_under(self, prefix: Prefix, link: str) -> bool:
+        """A file goes by its path, and by the address that it will be published at."""
+        published = link.startswith("/") and self.tree.published_url(link)
+        return prefix.covers(link) or bool(published and prefix.covers(published))
 
     def matches(self, patterns: Sequence[re.Pattern[str]], link: str) -> bool:
         return bool(patterns) and any(pattern.search(self.shown(link)) for pattern in patterns)
@@ -3955,20 +4105,23 @@ class Scope:
         return None
 
     def is_within(self, url: str) -> bool:
-        return not self.within or self.within.covers(url)
+        return not self.within or self.is_under(self.within, url)
 
-    def follows(self, url: str) -> bool:
-        return self.policy(url) == "follow" and self.is_within(url)
+    def follows(self, url: str, depth: int) -> bool:
+        return depth <= self.deepest and self.policy(url) == "follow" and self.is_within(url)
 
     def checks_anchors(self, url: str) -> bool:
         anchors = self.options.anchors
         in_scope = anchors == "all" or (anchors == "internal" and self.is_internal(url))
         return in_scope and self.policy(url) != "ignore"
 
-    def obeys_robots(self, url: str) -> bool:
-        if not (self.options.robots or self.options.external == "follow") or url[0] != "h":
+    def obeys_robots(self, url: str, listed: bool = False) -> bool:
+        """On an external host it counts whenever pages are read, as a sitemap's are."""
+        if not url.startswith(WEB):
             return False
-        return self.options.robots if self.is_internal(url) else self.options.external == "follow"
+        if self.is_internal(url):
+            return self.options.robots
+        return listed or self.options.external == "follow"
 
 
 def is_trap(url: str) -> bool:
@@ -3981,7 +4134,7 @@ def is_trap(url: str) -> bool:
 
 # == Verdicts ======================================================================================
 
-SIGN_IN = r"(?i)/(?:(?:wp-|service)?(?:log|sign)[-_]?(?:in|on)|sso)(?:\.[a-z]{2,6})?(?:[/;]|$)"
+SIGN_IN = r"(?:(?:wp-|service)?(?:log|sign)[-_]?(?:in|on)|sso)(?:\.[a-z]{2,6})?"
 UNVERIFIED_ERRORS = "too-large", "host-down", "rate-limit"
 
 
@@ -4006,7 +4159,7 @@ class Result:
 
     def __init__(self, link: str, url: str, verdict: str, reason: str | None, chain: Chain) -> None:
         self.link, self.url, self.verdict, self.reason = link, url, verdict, reason
-        self.status, self.detail = chain.response.status, chain.response.detail
+        self.status, self.detail = chain.response.status, chain.response.detail or None
         self.redirects = chain.redirects
         self.internal = self.start = self.fails = False
         self.depth = 0
@@ -4042,16 +4195,21 @@ class Result:
         return str(self.status if self.status and telling else self.reason)
 
 
-def is_sign_in(url: str) -> bool:
-    return bool(re.search(SIGN_IN, path_of(url).partition("?")[0]))
+def segments_of(url: str) -> list[str]:
+    return re.findall("[^/]+", re.split("[?;]", path_of(url).lower())[0])
 
 
 def ends_at_sign_in(link: str, chain: Chain) -> bool:
-    """A chain that passes a sign-in address and comes home again has signed in."""
-    if not chain.redirects or is_sign_in(link):
+    """A chain that passes a sign-in address and comes back to where it was has signed in."""
+    if not chain.redirects:
         return False
-    away = site_of(chain.end) != site_of(link)
-    return is_sign_in(chain.end) or (away and any(is_sign_in(hop.url) for hop in chain.redirects))
+    paths = [segments_of(url) for url in (link, *(hop.url for hop in chain.redirects))]
+    if paths[0] and late(SIGN_IN).fullmatch(paths[0][-1]):
+        return False
+    for n, path in enumerate(paths):
+        if any(map(late(SIGN_IN).fullmatch, set(path).difference(paths[0]))):
+            return paths[-1] not in paths[:n] or bool(chain.response.error)
+    return False
 
 
 def judge(link: str, chain: Chain, internal: bool, options: Options) -> tuple[str, str | None]:
@@ -4112,7 +4270,6 @@ ROBOTS = 64
 GUESS = 128  # A sitemap's usual address, which nothing has linked to.
 
 TICK = 0.1
-FAR = sys.maxsize
 
 
 class Watcher:
@@ -4144,8 +4301,8 @@ class Visit:
 class Requests:
     """The answers so far, and which visits wait for which."""
 
-    def __init__(self, setup: Setup, store: Store | None, log: logging.Logger) -> None:
-        self.store, self.log, self.room = store, log, setup.options.max_urls
+    def __init__(self, setup: Setup, store: Store | None) -> None:
+        self.store, self.room, self.resumes = store, setup.options.max_urls, setup.options.resume
         self.scheduler = Scheduler(setup.access)
         self.responses: dict[str, Response] = {}
         self.waiting: dict[str, list[Visit]] = {}
@@ -4167,6 +4324,7 @@ class Requests:
             if isinstance(recalled, Job):
                 self.scheduler.add(recalled)
             else:
+                self.room += self.resumes  # So that the same limit lets a run go further.
                 self.scheduler.finished.append((job._replace(method=""), recalled))
         self.waiting.setdefault(job.key, []).append(visit)
         return None
@@ -4174,9 +4332,8 @@ class Requests:
     def arrivals(self) -> Iterator[Visit]:
         """File the new answers, and yield the visits that waited for them."""
         for job, response in drained(self.scheduler.finished):
-            if job.method:  # Else it came from the store.
-                self.log.debug("%s %s: %s", job.method, job.url, response.status or response.error)
-                response = self.store.remember(job, response) if self.store else response
+            if self.store and job.method:  # Else it came from the store.
+                response = self.store.remember(job, response)
             self.pending.remove(job.key)
             self.responses[job.key] = response
             # Reading this body later may fail, and then those who did not need it must hear too.
@@ -4193,6 +4350,7 @@ class Navigator:
         self.robots: dict[str, Robots] = {}
         self.awaiting_robots: dict[str, list[Visit]] = {}
         self.errands: list[Visit] = []
+        self.barred: str | None = None
 
     def walk(self, visit: Visit) -> Chain | None:
         """Return None for a visit that has to wait."""
@@ -4239,10 +4397,10 @@ class Navigator:
         return self.scope.skip_reason(url, sought=bool(visit.roles & (ROBOTS | SITEMAP)))
 
     def robots_allow(self, visit: Visit, url: str) -> bool | None:
-        if visit.roles & (START | ROBOTS) or not self.scope.obeys_robots(url):
+        if visit.roles & ROBOTS or not self.scope.obeys_robots(url, bool(visit.roles & LISTED)):
             return True
         if robots := self.robots.get(origin_of(url)):
-            return robots.allows(url)
+            return bool(visit.roles & START) or robots.allows(url)  # A start only keeps the pace.
         self.seek_robots(origin_of(url)).append(visit)
         return None
 
@@ -4254,18 +4412,20 @@ class Navigator:
     def learn_robots(self, url: str, response: Response) -> list[Visit]:
         """Take in a robots.txt, and return the visits that waited for it."""
         # A server in trouble forbids everything. One that cannot be reached has dead links.
-        troubled = (response.status or 0) >= 500 or response.retryable
-        text = "User-agent: *\nDisallow: /" if troubled and response.status else ""
+        troubled = (response.status or 0) >= 500 or response.status == 429
+        text = "User-agent: *\nDisallow: /" if troubled else ""
+        if troubled and self.scope.obeys_robots(url) and self.scope.is_internal(url):
+            self.barred = f"{url} gave {response.status}, which forbids the whole site"
         agent = dict(self.options.header).get("User-Agent", self.options.user_agent)
         robots = Robots(response.page.rules if response.page else text, agent)
         self.robots[origin_of(url)] = robots
-        if self.scope.obeys_robots(url):
+        if self.scope.obeys_robots(url, listed=True):
             self.requests.scheduler.slow_down(url, robots.delay)
         return self.awaiting_robots.pop(origin_of(url))
 
     def job_for(self, visit: Visit, url: str, cookies: list[Cookie], may_read: bool) -> Job:
         roles, scope = visit.roles, self.scope
-        read = self.read_level(roles, url) if may_read else READ_NOTHING
+        read = self.read_level(visit, url) if may_read else READ_NOTHING
         key = f"robots {url}" if roles & ROBOTS else url
         cookie = cookie_header([*self.cookies, *cookies], url) if self.cookies or cookies else ""
         if cookies and cookie != cookie_header(self.cookies, url):
@@ -4275,11 +4435,11 @@ class Navigator:
         head = self.options.method == "head" and not (read or save) and url[0] == "h"
         return Job(key, url, read, "HEAD" if head else "GET", save, cookie)
 
-    def read_level(self, roles: int, url: str) -> int:
+    def read_level(self, visit: Visit, url: str) -> int:
+        roles = visit.roles
         if roles & (ROBOTS | START | SITEMAP):
             return READ_ROBOTS if roles & ROBOTS else READ_SITEMAP
-        # A page that seems too deep is read all the same, as a shorter route may yet turn up.
-        followed = self.options.depth != 0 and self.scope.follows(url)
+        followed = self.scope.follows(url, visit.depth)
         anchored = roles & ANCHORED and self.scope.checks_anchors(url)
         wanted = followed or anchored or roles & (SHEET | LISTED)
         return READ_PAGE if wanted and not is_trap(url) else READ_NOTHING
@@ -4293,7 +4453,7 @@ class Crawler:
     ) -> None:
         self.setup, self.options, self.shown = setup, setup.options, setup.tree.shown
         self.store, self.watcher, self.log = store, watcher, log
-        self.scope, self.requests = Scope(setup), Requests(setup, store, log)
+        self.scope, self.requests = Scope(setup), Requests(setup, store)
         self.navigator = Navigator(setup, self.scope, self.requests)
         self.visits: dict[str, Visit] = {}
         self.todo: deque[Visit] = deque()
@@ -4305,8 +4465,10 @@ class Crawler:
         # Start URLs decide what is internal, so their pages wait until the last has settled.
         self.unsettled_starts: set[Visit] = set()
         self.held: list[Visit] = []
+        # These wait until no shorter route can turn up, which would make them pages to read.
+        self.too_deep: dict[Visit, None] = {}
         self.sitemap_origins: set[str] = set()
-        self.notes: list[str] = []
+        self.missing_sitemaps: list[str] = []
         self.stopped: str | None = None
 
     def run(self, targets: Targets, crew: Crew) -> None:
@@ -4315,6 +4477,9 @@ class Crawler:
         next_tick = began + TICK
         while True:
             self.advance_some()
+            if not (self.todo or self.requests.pending):
+                self.todo += self.too_deep
+                self.too_deep.clear()
             crew.consider_hiring(len(self.requests.pending))
             for batch in scheduler.due_batches():
                 crew.submit(batch)
@@ -4323,6 +4488,7 @@ class Crawler:
             busy = self.todo or scheduler.finished
             timeout = 0 if busy else min(TICK, scheduler.seconds_to_next_timer())
             for batch, progress in crew.collect(timeout):
+                self.log_requests(batch, progress)
                 scheduler.take(batch, progress)
             self.todo += self.requests.arrivals()
             if time.monotonic() > next_tick:
@@ -4330,6 +4496,12 @@ class Crawler:
                 self.tick(crew)
         if self.requests.overflowed and not self.stopped:
             self.stopped = f"stopped at {self.options.max_urls:,} URLs, the --max-urls"
+
+    def log_requests(self, batch: Batch, progress: Progress) -> None:
+        for key, response in progress.answers if self.log.isEnabledFor(logging.DEBUG) else ():
+            if response:
+                job, outcome = batch.jobs[key], response.status or response.error
+                self.log.debug("%s %s: %s", job.method, self.shown(job.url), outcome)
 
     def must_stop(self, began: float) -> bool:
         if self.watcher.interrupted:
@@ -4339,7 +4511,7 @@ class Crawler:
         return bool(self.stopped)
 
     def tick(self, crew: Crew) -> None:
-        crew.recall_overdue()
+        crew.unblock_overdue()
         if self.store:
             self.store.commit_now_and_then()
         self.watcher.tick(len(self.requests.responses), len(self.requests.pending))
@@ -4368,7 +4540,9 @@ class Crawler:
             roles |= ANCHORED
         if depth < visit.depth or roles & ~visit.roles:
             visit.depth, visit.roles = min(depth, visit.depth), visit.roles | roles
-            if not visit.under_way:
+            if visit.depth > self.scope.deepest and not visit.roles & SHEET:
+                self.too_deep[visit] = None
+            elif not visit.under_way:
                 visit.under_way = True
                 self.todo.append(visit)
 
@@ -4396,10 +4570,11 @@ class Crawler:
 
     def take_guess(self, url: str, chain: Chain) -> None:
         response = chain.response
-        if response.error or (response.page and response.page.kind in SITEMAP_KINDS):
+        troubled = response.error or (response.status or 0) >= 429
+        if troubled or (response.page and response.page.kind in SITEMAP_KINDS):
             self.add(url, 0, SITEMAP | VOUCHED)
         else:
-            self.notes.append(f"no sitemap at {self.shown(url)}")
+            self.missing_sitemaps.append(self.shown(url))
 
     def settle(self, visit: Visit, chain: Chain) -> None:
         """Judge a visit whose chain is known, and go on from its page."""
@@ -4407,6 +4582,8 @@ class Crawler:
             chain.skipped or ends_at_sign_in(visit.url, chain) or chain.end[0] == MALFORMED
         ):
             self.scope.add_site(chain.end)
+            if chain.response.page:  # Its links to itself must not lose the cookies that led to it.
+                self.requests.responses.setdefault(chain.end, chain.response)
         options = self.setup.access.options_for(origin_of(chain.end))
         verdict, reason = judge(visit.url, chain, self.scope.is_internal(chain.end), options)
         page = chain.response.page if verdict == "ok" else None
@@ -4477,8 +4654,7 @@ class Crawler:
             roles & LISTED and self.scope.is_within(chain.end)
         ):
             return True
-        near = self.options.depth is None or visit.depth <= self.options.depth
-        return near and self.scope.follows(chain.end)
+        return self.scope.follows(chain.end, visit.depth)
 
     def expand(self, url: str, page: Page, depth: int) -> None:
         if url not in self.pages and self.log.isEnabledFor(logging.INFO):
@@ -4508,18 +4684,24 @@ class Findings:
     def __init__(self, crawler: Crawler) -> None:
         self.visits, self.pages, self.depths = crawler.visits, crawler.pages, crawler.depths
         self.options, self.scope, self.tree = crawler.options, crawler.scope, crawler.setup.tree
-        self.stopped, self.notes = crawler.stopped, crawler.notes
+        self.stopped, self.barred = crawler.stopped, crawler.navigator.barred
+        self.missing_sitemaps = crawler.missing_sitemaps
+        self.notes: list[str] = []
         self.results: list[Result] = []
         for visit in self.visits.values():
-            if visit.result:
+            if visit.result and not self.has_twin(visit):
                 self.admit(visit.result, visit.depth)
-        self.unchecked = len(self.visits) - len(self.results)
+        self.unchecked = sum(not visit.result for visit in self.visits.values())
         for link, result in crawler.missing_anchors.items():
             self.admit(result, min(depths.get(link, FAR) for depths in self.depths) % FAR)
         self.results.sort(key=lambda result: result.url)
         if self.options.strict:
             self.condemn_padded()
         self.locate([result for result in self.results if result.is_problem or result.fails])
+
+    def has_twin(self, visit: Visit) -> bool:
+        """A directory that both Markdown and HTML link to has one result: the stricter."""
+        return visit.url[0] == "/" and visit.url.endswith(LISTING) and visit.url[:-1] in self.visits
 
     def admit(self, result: Result, depth: int) -> None:
         result.depth, result.internal = depth, self.scope.is_internal(result.link)
@@ -4576,10 +4758,27 @@ class Findings:
         pages = {c.end for c in chains if c and (c.response.page or not c.response.covers)}
         return sum(map(self.scope.is_internal, pages - self.pages.keys()))
 
-    def unread_sitemaps(self) -> list[str]:
-        chains = (v.chain for v in self.visits.values() if v.roles & SITEMAP and v.chain)
-        alive = (c.end for c in chains if c.response.status == 200 and c.end not in self.pages)
-        return sorted(map(self.tree.shown, alive))
+    def unread_seeds(self) -> list[str]:
+        """Return the start URLs and sitemaps that are alive but gave nothing to check."""
+        seeds = (v for v in self.visits.values() if v.roles & (START | SITEMAP))
+        alive = (v.chain for v in seeds if v.result and v.result.verdict == "ok")
+        return sorted(self.tree.shown(c.end) for c in alive if c and c.end not in self.pages)
+
+    @functools.cached_property
+    def pages_read(self) -> set[str]:
+        return set(map(self.tree.shown_page, self.pages))
+
+    @functools.cached_property
+    def has_blind_spots(self) -> bool:
+        """Whether a page that was not read may only be hidden behind a failure."""
+        return bool(self.missing_sitemaps) or any(map(hides_pages, self.results))
+
+
+def hides_pages(result: Result) -> bool:
+    if result.status in (404, 410) or not result.internal:
+        return result.start
+    sound = None, "anchor", "whitespace", "bad-url", "scheme", "excluded", "ignored", "baseline"
+    return result.reason not in sound or (result.status or 0) >= 400
 
 
 # == Baselines =====================================================================================
@@ -4615,43 +4814,57 @@ class Baseline:
 
     def excuse(self, findings: Findings) -> int:
         """Drop the known occurrences, and return how many entries no longer apply."""
-        unused = set(self.entries)
-        for result, entries in entries_of(findings):
+        unused, keys = set(self.entries), BaselineKeys(findings)
+        for result, entries in keys.of_problems():
             unused.difference_update(entries)
             result._sources = [s for s, e in zip(result.sources, entries) if e not in self.entries]
             if entries and not result.sources:
                 result.verdict, result.reason, result.fails = "skipped", "baseline", False
-        return len(unused)
+        return len(unused - keys.out_of_sight(unused))
 
     def write(self, findings: Findings) -> int:
-        entries = sorted({entry for _, entries in entries_of(findings) for entry in entries})
+        keys = BaselineKeys(findings)
+        entries = keys.out_of_sight(self.entries).union(*(e for _, e in keys.of_problems()))
         lines = [BASELINE_HEADER, *self.header, ""]
-        for entry in entries:
+        for entry in sorted(entries):
             above, beside = self.entries.get(entry, ([], ""))
             lines += [*above, " ".join(entry) + beside]
         write_whole(self.path, "\n".join([*lines, *self.footer, ""]).encode())
         return len(entries)
 
 
-def entries_of(findings: Findings) -> Iterator[tuple[Result, list[Entry]]]:
-    """Yield each result that a baseline could excuse, with an entry for each of its sources."""
-    first = next(iter(findings.visits.values()))
-    home = {site_of(first.url), site_of(first.chain.end if first.chain else "")} - {""}
+class BaselineKeys:
+    """Spells pages and links the same, wherever the site is served and however it was typed."""
 
-    @functools.cache
-    def portable(shown: str, on_disk: bool) -> str:
-        """Spell a name the same, wherever the site is served and however its path was typed."""
-        if not on_disk:
-            return path_of(shown) if site_of(shown) in home else shown
+    def __init__(self, findings: Findings) -> None:
+        self.findings, first = findings, next(iter(findings.visits.values()))
+        self.home = {site_of(first.url), site_of(first.chain.end if first.chain else "")} - {""}
+        self.here = one_word(os.getcwd().replace(os.sep, "/"))
+        self.page_key = functools.cache(lambda page: self.key(one_word(page), page[:8]))
+
+    def key(self, shown: str, link: str) -> str:
+        if link.startswith(WEB):
+            return path_of(shown) if site_of(shown) in self.home else shown
         path, mark, fragment = shown.partition("#")
-        relative = os.path.relpath(path).replace(os.sep, "/")
-        return relative + "/" * path.endswith("/") + mark + fragment
+        absolute = "/" + (path if os.path.isabs(path) else f"{self.here}/{path}")
+        return (
+            posixpath.relpath(absolute, "/" + self.here) + "/" * (path[-1] == "/") + mark + fragment
+        )
 
-    for result in findings.results:
-        if (result.is_problem or result.fails) and not result.start:
-            link = portable(result.url, result.link.startswith("/"))
-            pages = (one_word(source.page) for source in result.sources)
-            yield result, [(portable(page, not page.startswith(WEB)), link) for page in pages]
+    def of_problems(self) -> Iterator[tuple[Result, list[Entry]]]:
+        """Yield each result that a baseline could excuse, with an entry for each of its sources."""
+        for result in self.findings.results:
+            if (result.is_problem or result.fails) and not result.start:
+                resolved = result.link.startswith((*WEB, "/"))
+                link = self.key(result.url, result.link) if resolved else result.url
+                yield result, [(self.page_key(source.page), link) for source in result.sources]
+
+    def out_of_sight(self, entries: Iterable[Entry]) -> set[Entry]:
+        """Return the entries about pages that a failure may have kept this run from reading."""
+        if not (self.findings.has_blind_spots or self.findings.stopped):
+            return set()
+        read = set(map(self.page_key, self.findings.pages_read))
+        return {entry for entry in entries if entry[0] not in read}
 
 
 # == Hints =========================================================================================
@@ -4673,13 +4886,15 @@ def one_edit_apart(word: str, other: str) -> bool:
     return a[1:] in (b, b[1:]) or a == b[1:] or (a[:2] == b[1::-1] and a[2:] == b[2:])
 
 
-def halves(word: str, length: int) -> list[tuple[object, ...]]:
-    """Return two keys, of which a word of this length that is one typo away shares at least one.
+def halves(name: str, change: int = 0) -> list[tuple[object, ...]]:
+    """Return two keys, of which a name one typo away and `change` longer shares one.
 
     Page 12 is no typo for page 13, so the keys hold the digits too.
     """
-    half, digits = (length - 1) // 2, late(r"\D+").sub("", word)
-    return [(length, digits, word[:half], ""), (length, digits, "", word[-half:])]
+    stem, digits = stem_of(name), late(r"\D+").sub("", name)
+    length = len(stem) + change
+    half = (length - 1) // 2
+    return [(length, digits, stem[:half], ""), (length, digits, "", stem[-half:])]
 
 
 def stem_of(name: str) -> str:
@@ -4694,7 +4909,7 @@ class Speller:
         self.by_half: dict[object, list[str]] = defaultdict(list)
         for name in names:
             self.by_outline[self.outline(name)].append(name)
-            for key in halves(stem := stem_of(name), len(stem)):
+            for key in halves(name):
                 self.by_half[key].append(name)
 
     @staticmethod
@@ -4704,10 +4919,9 @@ class Speller:
     def suggest(self, name: str) -> str | None:
         if respellings := self.by_outline.get(self.outline(name)):
             return only(respellings)
-        stem = stem_of(name)
-        keys = (key for change in (-1, 0, 1) for key in halves(stem, len(stem) + change))
+        keys = (key for change in (-1, 0, 1) for key in halves(name, change))
         groups = [self.by_half.get(key, ()) for key in keys]
-        if len(stem) < SHORTEST_TYPO or sum(map(len, groups)) > MOST_RIVALS:
+        if len(stem_of(name)) < SHORTEST_TYPO or sum(map(len, groups)) > MOST_RIVALS:
             return None
         near = set(itertools.chain(*groups))
         return only(other for other in near if one_edit_apart(name.lower(), other.lower()))
@@ -4789,7 +5003,15 @@ class Hinter:
         found = found or self.moved(link)
         if not found and (sibling := self.name_speller(folder).suggest(link[len(folder) :])):
             found = folder + sibling
-        return self.tree.shown(found) if found else None
+        return self.tree.shown(found) if found and self.would_work(found, link) else None
+
+    def would_work(self, found: str, dead: str) -> bool:
+        if not found.startswith("/"):
+            return True
+        site = next(filter(dead.startswith, self.tree.directories), "")
+        with contextlib.suppress(OSError):
+            return found.startswith(site) and bool(self.tree.locate(found))
+        return False
 
     def moved(self, link: str) -> str | None:
         name = link[link.rfind("/") :]
@@ -4845,7 +5067,6 @@ class Report:
         self.fixed: list[str] | None = None
         self.trend: list[PastRun] = []
         self.problems = [result for result in self.results if result.is_problem or result.fails]
-        self.passes_anyway = False  # Today's problems have been written to a baseline.
 
     def __repr__(self) -> str:
         return f"<Report {self.summary}>"
@@ -4871,7 +5092,9 @@ class Report:
         for result in self.results:
             if result.start and result.verdict in ("unverified", "skipped"):
                 return f"the start URL {result.url} is {result.verdict} ({result.reason})"
-        return None
+            if result.internal and (result.reason, result.detail) == ("rate-limit", NOT_TRIED):
+                return f"{site_of(result.link)} kept refusing requests; try --delay"
+        return self._findings.barred
 
     @property
     def exit_status(self) -> int:
@@ -4935,8 +5158,11 @@ class Report:
             limits = {"--depth": options.depth is not None, "--within": options.within}
             remedy = ", ".join(name for name, given in limits.items() if given) or "-r"
             yield f"{counted(unfollowed, 'page')} not followed ({remedy})"
-        yield from (f"{url} is no XML sitemap" for url in self._findings.unread_sitemaps())
-        yield from sorted(self._findings.notes)
+        if unread := self._findings.unread_seeds():
+            others = f" and {len(unread) - 1} more" * (len(unread) > 1)
+            yield f"no page or XML sitemap to read at {unread[0]}{others}"
+        yield from (f"no sitemap at {url}" for url in sorted(self._findings.missing_sitemaps))
+        yield from self._findings.notes
 
 
 def remedy_for(result: Result) -> str:
@@ -4966,7 +5192,7 @@ class History:
     def __init__(self, store: Store, findings: Findings, report: Report) -> None:
         self.store, self.findings, self.report = store, findings, report
         settings = [getattr(report.options, name) for name in REACH_OPTIONS]
-        self.reach = hashlib.sha256(os.fsencode(repr(settings))).hexdigest()[:16]
+        self.reach = hashlib.sha256(as_typed(repr(settings))).hexdigest()[:16]
         counts = (report.summary[name] for name in ("total", "broken", "unverified"))
         self.run = PastRun(time.time(), *counts)
         self.problems: list[Problem] = []
@@ -4975,11 +5201,13 @@ class History:
         report, past = self.report, {p.link: p for p in self.store.past_problems()}
         for result in report.problems:
             before = past.pop(result.link, None)
+            if before and result.verdict == "broken" != before.verdict:
+                before = None  # It was only in doubt, so its death is news.
             result.new = not before
             result.since = before.since if before else timestamp(self.run.started)
             pages = "\n".join({source.page for source in result.sources})
-            problem = result.url, result.link, result.since, self.run.started, self.reach, pages
-            self.problems.append(Problem(*problem))
+            names = result.url, result.link, before.verdict if before else result.verdict
+            self.problems.append(Problem(*names, result.since, self.run.started, self.reach, pages))
         fixed = {link for link, problem in past.items() if self.is_fixed(problem)}
         self.problems += [problem for link, problem in past.items() if link not in fixed]
         report.fixed = sorted(past[link].url for link in fixed)
@@ -4996,22 +5224,20 @@ class History:
             return True
         if any(problem.link in depths for depths in self.findings.depths):
             return False
-        comparable = not self.report.shortfall and problem.reach == self.reach
-        return comparable and (self.saw_all or self.pages_read >= set(problem.pages.split("\n")))
-
-    @functools.cached_property
-    def pages_read(self) -> set[str]:
-        return set(map(self.findings.tree.shown_page, self.findings.pages))
+        if self.report.shortfall or problem.reach != self.reach:
+            return False
+        return self.saw_all or self.findings.pages_read >= set(problem.pages.split("\n"))
 
     @functools.cached_property
     def saw_all(self) -> bool:
-        """Whether a page that was not read must be unlinked now, not just behind a failure."""
-        internal = (r for r in self.report.problems if r.internal and r.reason != "anchor")
-        return all(r.status in (404, 410) and not (r.start or r.new) for r in internal)
+        """A page that has only just gone may be back tomorrow, with all that lay behind it."""
+        just_gone = (r.internal and r.new and r.reason == "status" for r in self.report.problems)
+        return not (self.findings.has_blind_spots or any(just_gone))
 
-    def save(self) -> None:
-        if not self.report.shortfall:
-            self.store.finish(self.run, self.problems)
+    def save(self, delivered: bool) -> None:
+        """News that was not delivered is still news for the next run."""
+        if self.report.complete:
+            self.store.finish(self.run, self.problems if delivered else self.store.past_problems())
 
 
 # == Formats =======================================================================================
@@ -5025,7 +5251,7 @@ def status_line(result: Result, report_type: str) -> str | None:
         return None
     if result.reason == "anchor":
         return f"anchor: {result.url}"
-    bad_status = result.is_problem and result.label.isdigit()
+    bad_status = result.is_problem and result.reason != "whitespace" and (result.status or 0) >= 400
     if bad_status or (result.status and report_type == "all"):
         return f"{result.status}: {result.url}"
     return None
@@ -5135,9 +5361,8 @@ def as_plain(report: Report) -> Iterator[str]:
 
 
 def json_fields(result: Result) -> dict[str, object]:
-    names = "url", "verdict", "reason", "status", "internal", "depth", "hint"
+    names = "url", "verdict", "reason", "status", "internal", "depth", "hint", "detail"
     fields: dict[str, object] = {name: getattr(result, name) for name in names}
-    fields["detail"] = result.detail or None
     if result.since:
         fields.update(new=result.new, since=result.since)
     fields["redirects"] = [hop._asdict() for hop in result.redirects]
@@ -5235,6 +5460,8 @@ def as_github(report: Report) -> Iterator[str]:
                 yield command(
                     level, text, file=file, line=source.line, col=source.column, title=title
                 )
+    for title, urls in url_lists(report).items():
+        yield from (command("notice", url, title=title) for url in urls)
     if report.shortfall:
         yield command("error", report.shortfall, title="Incomplete")
     elif report.options.report_type == "summary":
@@ -5487,13 +5714,16 @@ def send_mail(report: Report) -> None:
     if context and port == IMPLICIT_TLS_PORT:
         connect, context = functools.partial(smtplib.SMTP_SSL, context=context), None
     try:
-        with connect(options.smtp, port, socket.gethostname(), timeout=SMTP_TIMEOUT) as server:
+        server = connect(options.smtp, port, socket.gethostname(), timeout=SMTP_TIMEOUT)
+        with contextlib.closing(server):
             if context:
                 server.starttls(context=context)
             if options.smtp_username:
                 server.login(options.smtp_username, options.smtp_password or "")
             if refused := server.send_message(compose(report)):
                 raise smtplib.SMTPRecipientsRefused(refused)
+            with contextlib.suppress(OSError):
+                server.quit()
     except (OSError, UnicodeError) as error:
         raise UsageError(
             f"cannot mail through {options.smtp}:{port}: {mail_trouble(error)}"
@@ -5543,15 +5773,49 @@ def render(report: Report) -> bytes:
     return encoded(FORMATS[format_of(report.options)](report), report.options)
 
 
-def log_file_handler(path: str, keep: int) -> logging.Handler:
-    from logging.handlers import RotatingFileHandler
+class Log(logging.Logger):
+    """A logger of the run's own, so that a program that calls us sees no change in its logging."""
 
-    with failing_as(f"cannot write the log {path}"):
-        handler = RotatingFileHandler(path, backupCount=keep, encoding="utf-8")
-        if keep and os.path.getsize(path):
-            handler.doRollover()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    return handler
+    def __init__(self, options: Options) -> None:
+        super().__init__("linkcheck", logging.DEBUG if options.verbose > 1 else logging.INFO)
+        self.addHandler(logging.NullHandler())
+        self.disabled = not (options.log or options.verbose)
+        self.trouble: str | None = None
+
+    @contextlib.contextmanager
+    def writing_to(self, path: str, keep: int) -> Iterator[None]:
+        from logging.handlers import RotatingFileHandler
+
+        def note_trouble(record: logging.LogRecord) -> None:
+            """A full disk is told at the end. It must not cost the report."""
+            self.trouble = f"cannot write the log {path}: {sys.exc_info()[1]}"
+
+        with failing_as(f"cannot write the log {path}"):
+            handler = RotatingFileHandler(path, backupCount=keep, encoding="utf-8")
+            if keep and os.path.getsize(path):
+                handler.doRollover()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        handler.handleError = note_trouble  # type: ignore[method-assign]
+        self.addHandler(handler)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                handler.close()
+
+
+def check_outputs(options: Options, targets: Targets) -> None:
+    """Refuse what cannot be written, and what would overwrite another file of the run."""
+    inputs = [*targets.paths, options.config, options.cookies, options.ca_file, options.client_cert]
+    inputs += [] if options.write_baseline else [options.baseline]
+    taken = {os.path.realpath(path) for path in inputs if path}
+    for path in filter(None, (options.output, options.write_baseline, options.state, options.log)):
+        check_writable(path)
+        if os.path.realpath(path) in taken and not is_special(path):
+            raise UsageError(f"cannot write {path}: this run uses it for something else")
+        taken.add(os.path.realpath(path))
+    if options.mirror and not targets.links:
+        raise UsageError("--mirror needs a URL as a target")
 
 
 class Run(contextlib.ExitStack):
@@ -5563,18 +5827,14 @@ class Run(contextlib.ExitStack):
         mirror = Mirror(options.mirror, options.clean) if options.mirror else None
         access, tree = Access(options, self.targets), Tree(self.targets.paths, options)
         self.setup = Setup(options, access, tree, mirror)
+        if unknown := set(options.types).difference(LINK_TAGS):
+            raise UsageError(f"--types: {min(unknown)!r} is not one of {', '.join(LINK_TAGS)}")
         if options.ca_file or options.client_cert or options.tls:
             tls_context(options.ca_file, options.client_cert, insecure=True)
-        for path in filter(None, (options.output, options.write_baseline)):
-            check_writable(path)
+        check_outputs(options, self.targets)
         self.baseline = Baseline(options.baseline) if options.baseline else None
         self.new_baseline = options.write_baseline and Baseline(options.write_baseline, False)
-        # A logger of its own, so that the program that calls us sees no change in its logging.
-        self.log = logging.Logger(
-            "linkcheck", logging.DEBUG if options.verbose > 1 else logging.INFO
-        )
-        self.log.addHandler(logging.NullHandler())
-        self.log.disabled = not (options.log or options.verbose)
+        self.log = Log(options)
         self.history: History | None = None
 
     def open_store(self) -> Store | None:
@@ -5594,8 +5854,7 @@ class Run(contextlib.ExitStack):
     def check(self, watcher: Watcher, owns_process: bool) -> Report:
         began = time.monotonic()
         if self.options.log:
-            handler = log_file_handler(self.options.log, self.options.log_rotate)
-            self.log.addHandler(self.enter_context(contextlib.closing(handler)))
+            self.enter_context(self.log.writing_to(self.options.log, self.options.log_rotate))
         store = self.open_store()
         crawler = Crawler(self.setup, store, watcher, self.log)
         with contextlib.closing(Crew(self.setup, owns_process)) as crew:
@@ -5615,30 +5874,31 @@ class Run(contextlib.ExitStack):
         return report
 
     def apply_baselines(self, findings: Findings) -> None:
-        if self.new_baseline:
-            # A run that saw only a part of the site would drop the entries for the rest.
-            if findings.stopped or any(r.start and r.verdict != "ok" for r in findings.results):
-                findings.notes.append("the baseline was not written, as some pages were not read")
-            else:
-                count = counted(self.new_baseline.write(findings), "entry", "entries")
-                findings.notes.append(f"wrote {count} to {self.new_baseline.path}")
-                for result in findings.results:
-                    result.fails = False
-        if self.baseline and (unused := self.baseline.excuse(findings)) and not findings.stopped:
-            applies = counted(
-                unused, "baseline entry no longer applies", "baseline entries no longer apply"
-            )
-            findings.notes.append(f"{applies} (--write-baseline)")
+        if self.new_baseline and findings.stopped:
+            findings.notes.append("the baseline was not written")
+        elif self.new_baseline:
+            count = counted(self.new_baseline.write(findings), "entry", "entries")
+            findings.notes.append(f"wrote {count} to {self.new_baseline.path}")
+            for result in findings.results:
+                result.fails &= result.start
+        if self.baseline and (unused := self.baseline.excuse(findings)):
+            phrases = "baseline entry no longer applies", "baseline entries no longer apply"
+            findings.notes.append(f"{counted(unused, *phrases)} (--write-baseline)")
 
     def deliver(self, report: Report, mail: bool = True) -> None:
-        if report.is_due and self.options.output:
-            write_whole(self.options.output, render(report))
-        if report.is_due and self.options.address and mail:
-            send_mail(report)
-
-    def record(self) -> None:
-        if self.history:
-            self.history.save()
+        """Write and mail the report if it is due, and close the run in the history."""
+        delivered = False
+        try:
+            if report.is_due and self.options.output:
+                write_whole(self.options.output, render(report))
+            if report.is_due and self.options.address and mail:
+                send_mail(report)
+            delivered = True
+        finally:
+            if self.history:
+                self.history.save(delivered)
+        if self.log.trouble:
+            raise UsageError(self.log.trouble)
 
 
 Target = Union[str, "os.PathLike[str]"]
@@ -5655,7 +5915,6 @@ def crawl_with_options(
     with Run([os.fspath(target) for target in typed], load_options(options or {})) as run:
         report = run.check(Watcher(), owns_process=False)
         run.deliver(report)
-        run.record()
         return report
 
 
@@ -5755,13 +6014,15 @@ class Terminal:
             colour and sys.stdout.isatty(),
             colour and self.live,
         )
-        self.showing_progress = False
+        self.showing_progress = self.writing = False
 
     def data(self, data: bytes) -> None:
         self.clear()
         try:
+            self.writing = True
             sys.stdout.buffer.write(data)
             sys.stdout.buffer.flush()
+            self.writing = False
         except OSError as error:
             if error.errno in (errno.EPIPE, errno.EINVAL):  # Windows gives the latter.
                 raise ClosedPipe from None
@@ -5812,41 +6073,57 @@ class Presenter(Watcher):
 
     def __init__(self, run: Run, terminal: Terminal) -> None:
         self.run, self.options, self.terminal = run, run.options, terminal
-        self.prints = self.options.console or not (self.options.output or self.options.address)
-        self.prints_lines = self.prints and format_of(self.options) == "lines"
-        self.on_stdout: set[str] = set()
-        self.on_stderr: set[str] = set()
+        # With a file or an address, the report is printed only after it has been delivered.
+        self.prints = not (self.options.output or self.options.address)
+        self.format = format_of(self.options)
+        self.said: set[str] = set()
         self.broken = self.signal = 0
+        self.mailing = False
         self.began = self.last_progress = time.monotonic()
         if self.options.verbose:
             run.log.addHandler(LogLines(terminal))
 
+    def listen_for_signals(self) -> None:
+        for number in signal.SIGINT, signal.SIGTERM:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self.interrupt)
+
     def interrupt(self, number: int, _: object) -> None:
         """The first signal asks for what is known. A second one does not wait for it."""
-        if self.interrupted:
-            raise KeyboardInterrupt
+        impatient = self.interrupted or self.mailing
         self.interrupted, self.signal = True, number
+        if impatient:
+            raise KeyboardInterrupt
+        if sys.platform != "win32":
+            signal.signal(signal.SIGALRM, self.leave_if_stuck)
+            signal.setitimer(signal.ITIMER_REAL, 0.7, 0.7)
+
+    def leave_if_stuck(self, *_: object) -> None:
+        if self.terminal.writing:  # Into a pipe that nobody reads.
+            os._exit(128 + self.signal)
 
     def found(self, result: Result) -> None:
         self.broken += result.verdict == "broken"
         # Whether a baseline excuses a link is known only with all of its places.
-        if self.options.when == "always" and not (
-            (result.is_problem or result.fails) and self.run.baseline
-        ):
+        excusable = self.run.baseline and (result.is_problem or result.fails)
+        if self.options.when == "always" and not excusable:
             self.show(result)
 
     def show(self, result: Result) -> None:
         line = status_line(result, self.options.report_type)
-        if line and self.prints_lines and result.url not in self.on_stdout:
-            self.on_stdout.add(result.url)
+        if line and self.prints and self.format == "lines" and self.is_news(line):
             label, _, rest = line.partition(":")
             label = painted(label, result.verdict) if self.terminal.colours_stdout else label
             self.terminal.data(encoded([f"{label}:{rest}"], self.options))
-        notable = result.verdict == "broken" or result.fails
-        if notable and not status_line(result, "errors") and result.url not in self.on_stderr:
-            self.on_stderr.add(result.url)
+        if (result.verdict == "broken" or result.fails) and not status_line(result, "errors"):
             detail = f" ({result.detail})" if result.detail else ""
-            self.terminal.error(f"{result.url} - {result.reason or 'redirect'}{detail}")
+            if self.is_news(message := f"{result.url} - {result.reason or 'redirect'}{detail}"):
+                self.terminal.error(message)
+
+    def is_news(self, line: str) -> bool:
+        known = line in self.said
+        self.said.add(line)
+        return not known
 
     def tick(self, done: int, queued: int) -> None:
         now, live = time.monotonic(), self.terminal.live
@@ -5861,27 +6138,27 @@ class Presenter(Watcher):
         """Deliver the report, printing it if it cannot go where it should, and give the status."""
         trouble = None
         try:
-            self.run.deliver(report, mail=not self.interrupted)
-        except UsageError as error:
-            trouble = str(error)
-        if trouble or (self.interrupted and self.options.address):
-            self.prints, self.prints_lines = True, format_of(self.options) == "lines"
+            self.mailing = bool(self.options.address) and not self.interrupted
+            self.run.deliver(report, self.mailing)
+        except (UsageError, KeyboardInterrupt) as error:
+            trouble = str(error) or "interrupted before the report was delivered"
+        self.mailing = False
+        unsent = self.interrupted and self.options.address
+        self.prints |= bool(self.options.console or trouble or unsent)
         if report.is_due:
             self.present(report)
         for message in filter(None, (report.shortfall, trouble)):
             self.terminal.error(message)
-        if not trouble:  # News that was not delivered is still news for the next run.
-            self.run.record()
         return 128 + self.signal if self.signal else 2 if trouble else report.exit_status
 
     def present(self, report: Report) -> None:
         for result in report.listed() or report.problems:
             self.show(result)
-        printed = format_of(self.options) if self.prints else None
-        if printed not in (None, "lines"):
+        printed = self.format if self.prints else "lines"
+        if printed != "lines":
             self.terminal.data(render(report))
         if not self.options.quiet and printed != "plain":
-            places = places_to_fix(report) if printed in (None, "lines") else ()
+            places = places_to_fix(report) if printed == "lines" else ()
             self.terminal.say(*places, *report.statistics())
 
 
@@ -5890,9 +6167,7 @@ def main(arguments: Sequence[str]) -> int:
     try:
         with Run(*parse_arguments(arguments)) as run:
             presenter = Presenter(run, terminal)
-            for number in signal.SIGINT, signal.SIGTERM:
-                if signal.getsignal(number) != signal.SIG_IGN:
-                    signal.signal(number, presenter.interrupt)
+            presenter.listen_for_signals()
             return presenter.conclude(run.check(presenter, owns_process=True))
     except UsageError as error:
         terminal.error(str(error))
@@ -5911,6 +6186,9 @@ def main(arguments: Sequence[str]) -> int:
 def command() -> NoReturn:
     """The entry point, which has the process to itself."""
     gc.set_threshold(100_000)  # A crawl makes millions of objects and next to no cycles.
+    for name in "stdin", "stdout", "stderr":
+        if getattr(sys, name) is None:  # The caller has closed it.
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "r+"))
     if sys.argv[1:] == [HELPER_FLAG]:
         serve_as_helper(sys.stdin.buffer, sys.stdout.buffer)
     # A normal exit would wait for blocked workers, and free those objects one by one.

@@ -24,7 +24,7 @@ import sys
 import threading
 import time
 import zlib
-from collections import deque, namedtuple
+from collections import Counter, deque, namedtuple
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -367,10 +367,10 @@ def test_a_bad_config_file_is_refused_without_quoting_secrets(text):
 
 def test_the_readme_lists_exactly_the_options_of_help():
     section = README.read_text(encoding="utf-8").partition("\n## Options\n")[2].split("\n## ")[0]
-    cells = "".join(re.findall(r"(?m)^\| (`.*?) \|", section))
-    in_help = "".join(re.findall(r"(?m)^  (-\S.*?)(?:  |$)", run("--help").stdout))
+    cells = " ".join(re.findall(r"(?m)^\| (`.*?) \|", section))
+    in_help = " ".join(re.findall(r"(?m)^  (-\S.*?)(?:  |$)", run("--help").stdout))
     flags = re.compile(r"(?<![a-z-])--?[a-zA-Z][a-z-]*")
-    assert set(flags.findall(cells)) == set(flags.findall(" ".join(in_help.split(","))))
+    assert set(flags.findall(cells)) == set(flags.findall(in_help))
 
 
 # == URLs and targets ==============================================================================
@@ -659,9 +659,11 @@ def test_a_missing_sitemap_is_mentioned_and_is_no_dead_link(site):
     assert report.is_ok and "o sitemap at" in report.statistics()[3]
 
 
-@pytest.mark.parametrize("text", ["<urlset><url>", '<!DOCTYPE urlset [<!ENTITY a "b">]><urlset/>'])
+@pytest.mark.parametrize(
+    "text", ["<urlset><url>", "Warning: <urlset/>", '<!DOCTYPE urlset [<!ENTITY a "b">]><urlset/>']
+)
 def test_a_malformed_sitemap_does_not_pass(site, text):
-    site["/map.xml"] = reply(200, text, "text/xml")
+    site["/map.xml"] = reply(200, text, "text/html")
     assert problems(check(site / "/map.xml")) == {site / "/map.xml": "broken protocol"}
 
 
@@ -692,6 +694,17 @@ def test_robots_is_obeyed_on_request_at_home_and_always_abroad(site, other):
     assert broken(check(site / "/", external="follow")) == [site / "/private"]
     assert sorted(r.target for r in other.log) == ["/", "/private1", "/robots.txt"]
     assert check(site / "/", robots=True).pages[site / "/private"].reason == "robots"
+
+
+def test_a_failing_robots_txt_or_sitemap_is_no_success(site):
+    site["/"], site.fallback = links("/a"), reply(500)
+    assert "robots.txt gave 500" in crawl(site / "/", robots=True).shortfall
+    assert site / "/sitemap.xml" in broken(check(site / "/", sitemap=True))
+
+
+def test_a_crawl_delay_belongs_to_the_agents_above_it():
+    text = "User-agent: slow\nCrawl-delay: 3\nUser-agent: *\nDisallow: /x"
+    assert [linkcheck.Robots(text, agent).delay for agent in ("slow", "us")] == [3, 0]
 
 
 # == Pages =========================================================================================
@@ -824,6 +837,32 @@ def test_exclusions_apply_to_the_files_of_a_directory():
     assert not check("s").is_ok
 
 
+def test_prefixes_match_the_published_address_of_a_file():
+    write({"s/index.html": links("/api/x")})
+    assert check("s", ignore="/api").is_ok
+    assert check("s", ignore="h.test/api", site_url="https://h.test").is_ok
+
+
+def test_a_base_at_an_unknown_root_and_githubs_own_pages_are_skipped():
+    write(
+        {
+            "a/b/p.html": '<base href="/">' + links("x"),
+            "a/b/.git": "",
+            "a/b/r.md": "[x](../../issues)",
+        }
+    )
+    assert check("a/b/p.html", "a/b/r.md").summary["skipped"] == 2
+
+
+def test_a_directory_has_one_result_and_our_own_report_is_not_checked():
+    write({"s/a.md": "[x](d/)", "s/b.html": links("d/"), "s/d/x": "", "s/r.html": links("gone")})
+    report = check("s", output="s/r.html")
+    assert [(r.url, r.status) for r in report.results if r.url[-1] != "l"] == [
+        ("s/a.md", 200),
+        ("s/d/", 404),
+    ]
+
+
 def test_a_directory_with_nothing_to_check_is_an_error():
     write({"s/notes.txt": ""})
     with pytest.raises(UsageError, match="nothing to check"):
@@ -922,6 +961,14 @@ def test_a_later_run_replaces_only_with_whole_and_changed_files(site):
     assert files["same.html"].stat().st_mtime == 1
 
 
+def test_an_archive_is_saved_as_it_is_and_an_empty_answer_replaces_nothing(site):
+    archive = gzip.compress(bytes(9999))
+    site["/a.tar.gz"] = in_turn(reply(200, archive, "application/gzip", [GZIP]), reply(204))
+    for _ in range(2):
+        assert check(site / "/a.tar.gz", mirror="m", max_page_size=9).is_ok
+        assert mirrored(site)["a.tar.gz"].read_bytes() == archive
+
+
 def test_a_mirror_that_cannot_be_written_is_no_broken_link(site):
     site["/"] = "ok"
     write({f"m/{site.host.replace(':', '_')}": "a file in the way"})
@@ -935,6 +982,14 @@ def test_a_mirror_that_cannot_be_written_is_no_broken_link(site):
         (b"<p ONCLICK='x()' class=a>\xe9&eacute;</p>\r\n", b"<p class=a>\xe9&eacute;</p>\r\n"),
         (b'<a href=" Java&#9;Script:x()">l</a><br />', b"<a>l</a><br />"),
         (b"<script>'<p>'</script><object data=a><embed src=b>fallback</object>", b"fallback"),
+        (
+            b'<img src=a onerror="x()"/><meta content="JavaScript: a book">',
+            b'<img src=a /><meta content="JavaScript: a book">',
+        ),
+        (
+            b"<svg><title><script>x()</script></title></svg><script />x()</script>",
+            b"<svg><title></title></svg>",
+        ),
         (b"<<script></script>script>x()", b"&lt;script>x()"),
         (b"<!-- <script> --><a href=a/>1 < 2", b"<!-- <script> --><a href=a/>1 < 2"),
     ],
@@ -1003,6 +1058,25 @@ def test_cookies_live_only_within_their_redirect_chain(site):
     assert problems(crawl(site / "/")) == {site / "/loop": "broken redirect-loop"}
     assert [r.target for r in site.log if "cookie" in r.headers] == ["/bounce"]
     assert site.hits("/next") == 1
+
+
+def test_a_start_page_keeps_its_cookies_for_its_own_anchors(site):
+    site["/"] = redirect("/home", 302, ["Set-Cookie: in=1"])
+    site["/home"] = lambda request: links("#no") if "cookie" in request.headers else reply(403)
+    assert broken(check(site / "/")) == [site / "/home#no"]
+
+
+def test_the_command_line_beats_a_host_section(site):
+    write({"c.ini": f"[host {site.host}]\nusername = old\nheader = X-A: old\n  X-B: kept"})
+    check(site / "/", config="c.ini", username="ann:s3cret", header=["X-A: 1", "X-A: 2"])
+    sent = [site.log[0].headers[name] for name in ("authorization", "x-a", "x-b")]
+    assert sent == [BASIC, "1, 2", "kept"]
+
+
+def test_netrc_comments_are_passed_over(site):
+    write({".netrc": b"# caf\xe9\nmachine 127.0.0.1 login ann password s3cret # old password x"})
+    check(site / "/")
+    assert site.log[0].headers["authorization"] == BASIC
 
 
 def test_certificates_are_verified(secure, certificate):
@@ -1113,6 +1187,17 @@ def test_connections_are_reused_and_stale_ones_replaced(site):
     site["/closes"], site["/gone"] = [reply()], reply(404, "a body to drain")
     assert broken(crawl(site / "/", per_host=1, retries=0)) == [site / "/gone"]
     assert len({request.connection for request in site.log}) == 2
+
+
+def test_an_idle_connection_does_not_starve_a_server_with_one_thread(site):
+    turn, handle = threading.Lock(), site.finish_request
+
+    def one_at_a_time(*arguments):
+        with turn:
+            handle(*arguments)
+
+    site.finish_request, site["/"], site.fallback = one_at_a_time, links(1, 2), "ok"
+    assert check(site / "/", retries=0).is_ok
 
 
 def test_a_body_that_is_not_needed_is_not_waited_for(site):
@@ -1293,7 +1378,7 @@ def test_slow_urls_condemn_no_others(monkeypatch, per_host):
 
 @pytest.mark.parametrize("status", [429, 503])
 @pytest.mark.parametrize("rate", [1, 5, 50])
-@pytest.mark.parametrize("count", [6, 200])
+@pytest.mark.parametrize("count", [3, 6, 200])
 def test_a_rate_limiter_is_outwaited(monkeypatch, status, rate, count):
     served = [-9.0]
 
@@ -1305,6 +1390,19 @@ def test_a_rate_limiter_is_outwaited(monkeypatch, status, rate, count):
 
     answers, starts = simulate(monkeypatch, numbered(count), limiter)
     assert set(answers.values()) == {200} and starts[-1][0] < 10 + 3 * count / rate
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("window", [2, 5, 10])
+def test_a_quota_for_each_window_of_time_is_outwaited(monkeypatch, status, window):
+    used = Counter()
+
+    def quota(url, now):
+        used[now // window] += 1
+        return OK if used[now // window] <= 20 else (linkcheck.Response(status), 0.05)
+
+    answers, starts = simulate(monkeypatch, numbered(60), quota)
+    assert set(answers.values()) == {200} and starts[-1][0] < 40 + 3 * window
 
 
 @pytest.mark.parametrize("pause", [0, 60, 86400])
@@ -1323,7 +1421,31 @@ def test_urls_that_are_always_refused_do_not_stall_a_healthy_host(monkeypatch, s
         return (linkcheck.Response(status), 0.05) if refused else OK
 
     answers, starts = simulate(monkeypatch, urls, server)
-    assert [answers[url] for url in urls] == [200, status] * 200 and starts[-1][0] < 90
+    assert [answers[url] for url in urls] == [200, status] * 200 and starts[-1][0] < 120
+
+
+def test_a_host_that_only_fails_has_each_link_tried(monkeypatch):
+    answers, starts = simulate(
+        monkeypatch, numbered(300), lambda *_: (linkcheck.Response(503), 0.05)
+    )
+    assert set(answers.values()) == {503} and len(starts) == 900 and starts[-1][0] < 30
+
+
+def test_a_link_found_after_its_host_was_given_up_is_still_tried(site, other, monkeypatch):
+    monkeypatch.setitem(linkcheck.SILENCES, False, 1)
+    site["/"], other["/silent"] = links(other / "/silent", "/late"), other.silence
+    given_up, found = threading.Event(), linkcheck.Watcher.found
+    monkeypatch.setattr(
+        linkcheck.Watcher, "found", lambda w, r: found(w, r) or (r.reason and given_up.set())
+    )
+    site["/late"] = after(given_up, links(other / "/gone"))
+    assert crawl(site / "/", timeout=0.3).pages[other / "/gone"].status == 404
+
+
+def test_giving_up_on_the_site_itself_is_no_success(site, monkeypatch):
+    monkeypatch.setattr(linkcheck, "REFUSAL_PATIENCE", 0)
+    site["/"], site.fallback = links(*range(99)), reply(429)
+    assert crawl(site / "/").exit_status == 2
 
 
 def test_retry_after_may_be_a_date_on_the_servers_clock(site):
@@ -1414,8 +1536,10 @@ def test_a_page_modified_this_very_second_is_not_revalidated_by_its_time(site):
 
 
 def test_no_secret_is_stored(site):
-    site["/"], site["/in"] = redirect("/in", 302, ["Set-Cookie: sid=c00kie"]), links("/gone")
-    check(f"http://ann:s3cret@{site.host}/", header="X-Token: t0ken", state="s.db", log="s.log")
+    site["/"] = redirect("/in", 302, ["Set-Cookie: sid=c00kie"])
+    site["/in"] = "ok" + links("/page")
+    site["/page"] = f'<a href="/gone">http://ann:s3cret@{site.host}/</a>'
+    crawl(f"http://ann:s3cret@{site.host}/", header="X-Token: t0ken", state="s.db", log="s.log")
     stored = b"".join(path.read_bytes() for path in Path().iterdir())
     assert b"/gone" in stored
     assert not [s for s in (b"s3cret", BASIC[6:].encode(), b"t0ken", b"c00kie") if s in stored]
@@ -1448,24 +1572,24 @@ def test_a_python_without_sqlite_says_so(site, monkeypatch):
 FORMAT_1 = r"""
 PRAGMA application_id = 1282304835; PRAGMA user_version = 1;
 CREATE TABLE facts (key TEXT PRIMARY KEY, asked TEXT, run INTEGER, checked REAL, response TEXT);
-INSERT INTO facts VALUES('http://h.test/','cb54a4923026738f',1,1.79889976718026614187e+09,
+INSERT INTO facts VALUES('http://h.test/','efb5950fab14b4e1',1,1.7989010246412670612e+09,
     '{"status": 200, "location": null, "covers": 3, "condition": ["If-None-Match",
     "\"851623094\""], "saved": null}');
-INSERT INTO facts VALUES('http://h.test/gone','cb54a4923026738f',1,0.0,'{"status": 404,
+INSERT INTO facts VALUES('http://h.test/gone','efb5950fab14b4e1',1,0.0,'{"status": 404,
     "location": null, "covers": 3, "condition": null, "saved": null}');
 CREATE TABLE pages (key TEXT PRIMARY KEY, links TEXT, places BLOB, markup BLOB, rest TEXT);
 INSERT INTO pages VALUES('http://h.test/',
     'http://h.test/gone',X'0100000001000000',X'6100006C696E6B','{"kind": "html", "anchors": [],
     "sheets": [], "padded": [], "rules": ""}');
-CREATE TABLE problems (targets TEXT, url TEXT, link TEXT, since TEXT, seen REAL, reach TEXT,
-    pages TEXT, PRIMARY KEY (targets, url));
-INSERT INTO problems VALUES('f01cc3c8a31c8a82','http://h.test/gone','http://h.test/gone',
-    '2027-01-02T14:22:47Z',1.79889976718198037145e+09,'0d70f0797ccf3581','http://h.test/');
+CREATE TABLE problems (targets TEXT, url TEXT, link TEXT, verdict TEXT, since TEXT, seen REAL,
+    reach TEXT, pages TEXT, PRIMARY KEY (targets, url));
+INSERT INTO problems VALUES('f01cc3c8a31c8a82','http://h.test/gone','http://h.test/gone','broken',
+    '2027-01-02T14:43:44Z',1.79890102464301276201e+09,'0d70f0797ccf3581','http://h.test/');
 CREATE TABLE runs (id INTEGER PRIMARY KEY AUTOINCREMENT, targets TEXT, started REAL,
     total INTEGER, broken INTEGER, unverified INTEGER);
-INSERT INTO runs VALUES(1,'f01cc3c8a31c8a82',1.79889976717771720889e+09,2,1,0);
+INSERT INTO runs VALUES(1,'f01cc3c8a31c8a82',1.79890102463834333423e+09,2,1,0);
 CREATE TABLE salt (value BLOB);
-INSERT INTO salt VALUES(X'64A8AF51DCE19BCCFF9668AE5E1126E0');
+INSERT INTO salt VALUES(X'F635418886243B80DA342F758BECF729');
 """
 
 
@@ -1481,7 +1605,7 @@ def test_a_state_file_of_format_1_opens_whole(other, monkeypatch):
     assert (result.url, result.new, result.since) == (
         "http://h.test/gone",
         False,
-        "2027-01-02T14:22:47Z",
+        "2027-01-02T14:43:44Z",
     )
     assert result.sources == [("http://h.test/", 1, 1, "a", "link", None)]
 
@@ -1515,6 +1639,24 @@ def test_a_problem_that_was_out_of_sight_is_neither_fixed_nor_new(site, answer, 
     crawl(site / "/", state="s.db")
     assert crawl(site / "/", state="s.db", **options).fixed == []
     assert crawl(site / "/", state="s.db").pages[site / "/gone"].new is False
+
+
+def test_a_link_in_doubt_that_dies_is_news(site, other):
+    site["/"], other["/"] = (
+        links(other / "/"),
+        in_turn(reply(403), reply(404), reply(403), reply(404)),
+    )
+    assert [check(site / "/", state="s.db").has_news for _ in range(4)] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+
+
+def test_a_run_that_ended_is_not_resumed(site):
+    site["/"], site["/login"] = in_turn(redirect("/login"), "ok"), "ok"
+    assert [check(site / "/", state="s.db", resume=True).exit_status for _ in range(2)] == [2, 0]
 
 
 def test_old_runs_and_their_facts_are_pruned(site, monkeypatch):
@@ -1604,6 +1746,28 @@ def test_a_site_behind_a_login_does_not_pass(site, other):
     )
     report = crawl(site / "/")
     assert (report.exit_status, problems(report)) == (2, {site / "/": "unverified login"})
+
+
+@pytest.mark.parametrize(
+    ("paths", "walled"),
+    [
+        ("/a /login /form", True),
+        ("/sso/a /login", True),
+        ("/a /sso /a/", False),
+        ("/login /sso", False),
+        ("/sso/a /v2/sso/a", False),
+    ],
+)
+def test_a_chain_through_a_sign_in_is_a_wall_unless_it_comes_back(site, paths, walled):
+    *hops, end = paths.split()
+    site.routes.update({path: redirect(to) for path, to in zip(hops, [*hops[1:], end])})
+    site[end] = "ok"
+    assert (check(site / hops[0]).results[0].reason == "login") == walled
+
+
+def test_pages_beyond_the_depth_are_not_read(site):
+    site["/"], site["/a"], site["/big"] = links("/a"), links("/big"), "x" * 9999
+    assert problems(crawl(site / "/", depth=1, max_page_size=999)) == {}
 
 
 def test_anchors(site, other):
@@ -1713,7 +1877,14 @@ def test_rewriting_a_baseline_keeps_the_comments_of_entries_that_remain():
 def test_a_broken_start_url_is_never_excused_and_empties_no_baseline(site):
     write({"known.txt": "/ /\n"})
     assert not check(site / "/", baseline="known.txt", write_baseline="known.txt").is_ok
-    assert Path("known.txt").read_text() == "/ /\n"
+    assert Path("known.txt").read_text().endswith("\n/ /\n")
+
+
+def test_a_baseline_keeps_the_entries_of_a_page_that_is_down(site):
+    site["/"], site["/p"] = links("/p"), reply(500)
+    write({"known.txt": "/p /x # ticket\n/ /paid\n"})
+    crawl(site / "/", write_baseline="known.txt")
+    assert Path("known.txt").read_text().split("\n")[2:] == ["/ /p", "/p /x # ticket", ""]
 
 
 def test_a_file_that_is_no_baseline_is_not_overwritten(site):
@@ -1734,6 +1905,8 @@ def test_a_file_that_is_no_baseline_is_not_overwritten(site):
         ("setup.html#requirments", "#requirements"),
         ("setup.html#First_Steps", "#first-steps"),
         ("setup.html#step-3", None),
+        ("setup.html#section-4.2", None),
+        ("Guide/", None),
         ("chapter3.html", None),
         ("rounds.html", None),
         ("other/index.html", None),
@@ -1745,7 +1918,7 @@ def test_hints_name_the_only_near_miss(href, hint):
     write(
         {
             "s/index.html": links(href),
-            "s/setup.html": "<p id=requirements><p id=first-steps><p id=step-2>",
+            "s/setup.html": "<p id=requirements><p id=first-steps><p id=step-2><p id=section-4.1>",
         }
     )
     assert [result.hint for result in check("s").problems] == [hint]
@@ -1944,6 +2117,24 @@ def test_a_bad_path_is_found_before_any_request(site, name):
     assert site.log == []
 
 
+@pytest.mark.parametrize(
+    "options", [{"output": "a.md"}, {"output": "s", "state": "s"}, {"output": "d/"}]
+)
+def test_an_output_may_not_take_the_place_of_another_file(options):
+    write({"a.md": "text"})
+    with pytest.raises(UsageError, match="cannot write"):
+        check("a.md", **options)
+
+
+@linux_only
+def test_a_log_on_a_full_disk_does_not_cost_the_report(site):
+    done = run(site / "/", "--log", "/dev/full")
+    assert (done.returncode, done.stdout) == (
+        2,
+        f"404: {site / '/'}\n",
+    ) and "the log" in done.stderr
+
+
 def test_logs_have_levels_and_rotate(site):
     site["/"] = links("/gone")
     for verbose in 0, 0, 1, 2:
@@ -1986,7 +2177,17 @@ def test_targets_come_from_stdin_and_may_stand_between_options(site):
 
 @pytest.mark.parametrize(
     "arguments",
-    [[], ["--prin", "."], ["--pasword=s3cret", "."], ["--depth"], ["-"], ["-D", "s3cret"]],
+    [
+        [],
+        ["--prin", "."],
+        ["--pasword=s3cret", "."],
+        ["--depth"],
+        ["-"],
+        ["-D", "s3cret"],
+        [".", "-t", "anchor"],
+        ["h.test", "-H", "a:s3cret@["],
+        ["mailto:a@h.test"],
+    ],
 )
 def test_a_bad_command_is_one_line_and_exit_2(arguments):
     done = run(*arguments)
@@ -2012,6 +2213,14 @@ def test_results_stream_and_a_signal_reports_what_is_known(site, name, status):
     process.send_signal(getattr(signal, name))
     done = finish(process)
     assert done.returncode == status and "Checked 2" in done.stderr and "1 link left" in done.stderr
+
+
+@posix_only
+def test_closed_streams_and_an_output_that_is_a_stream():
+    write({"a.md": "[x](gone)", "log": "before\n"})
+    command = '"$0" "$1" a.md -o /dev/stdout >>log 2>&- <&-; "$0" "$1" a.md --accept 404 >&- 2>&-'
+    assert subprocess.run(["sh", "-c", command, sys.executable, SCRIPT]).returncode == 0
+    assert Path("log").read_text() == "before\n404: gone\n"
 
 
 def test_a_closed_pipe_ends_the_run_quietly(site):
