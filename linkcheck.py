@@ -512,7 +512,7 @@ class Page(NamedTuple):
     kind: str  # html, css, markdown, robots, urlset or sitemapindex
     packed_links: str
     packed_places: bytes  # Every line, then every column.
-    packed_markup: bytes  # Every tag, then every tag as written, then every text.
+    packed_markup: bytes  # Every tag, then every tag as written, then every text; or none.
     anchors: frozenset[str] = frozenset()
     sheets: Sequence[str] = ()  # Links that load a stylesheet.
     padded: Sequence[int] = ()  # Occurrences with white space around their value.
@@ -901,7 +901,9 @@ SOME_ATTRIBUTES = re.compile(rf"[{SPACE}/]*(?:{ATTRIBUTE}[{SPACE}/]*){{0,64}}")
 EACH_ATTRIBUTE = re.compile(rf" ?{ATTRIBUTE}")
 SCRIPT_MARKS = re.compile(rf"(?ai)<!(?=--)|-->|</?script[{SPACE}/>]")
 
-# Plainly written tags, which need no tokeniser.
+# Plainly written tags, which need no tokeniser. No repeat here gains by giving back what it took,
+# and saying so is a fifth faster where Python has (and has mended) possessive repeats.
+FOR_GOOD = "+" if sys.version_info >= (3, 11, 5) else ""
 PLAIN_VALUE = rf"""(?:="[^"]*"|='[^']*'|=[^{SPACE}"'>][^{SPACE}>]*|)"""
 PLAIN_ATTRIBUTES = rf"(?:[ \t\n]+[-a-zA-Z0-9_:.]+{PLAIN_VALUE}){{0,32}}"
 PLAIN_TAG = re.compile(rf"</?([a-zA-Z][-a-zA-Z0-9]*){PLAIN_ATTRIBUTES}[ \t\n]*/?>")
@@ -910,7 +912,7 @@ DULL_ATTRIBUTES = rf"""(?:[ \t\n]+(?:
       class="[^"]*"
     | (?!id\b|style|href|name|xlink|background)[a-z][-a-zA-Z0-9]*{PLAIN_VALUE}
     | style="[^"(&@]*(?:(?<![lLtT])\([^"(&@]*){{0,4}}"  # Neither url( nor image-set( nor @import.
-    )){{0,32}}"""
+    )){{0,32}}{FOR_GOOD}"""
 LINK_TEXT = re.compile(r"[^<]{0,300}(?:<(?!/?[aA][\s>])[^<]{0,300}){0,12}")
 LINK_TEXT_REACH = 4000  # More than LINK_TEXT can look ahead.
 
@@ -921,24 +923,26 @@ CAPTURED_VALUE = rf"""=["']?(
 
 # Steps over all that can hold no link or anchor, then takes the next plain `<a href>`, anchor or
 # other tag without content of its own kind. Nearly every byte of a page goes through this alone.
-SHORT_CUT = re.compile(
-    rf"""[^<]* (?: <(?:
-            /[a-z][a-z0-9]*>
+SHORT_CUT = rf"""[^<]* (?: <(?:
+            /[a-z][a-z0-9]*{FOR_GOOD}>
           | (?:span|div|code|li|p|td)(?:\ class="[^"]*"|)>  # The commonest, tried first for speed.
           | {DULL_NAME}{PLAIN_END}
-        ) [^<]* ){{0,500}}
-    (?:   (<a{DULL_ATTRIBUTES}[ \t\n]+href{CAPTURED_VALUE}{PLAIN_END}) (?=({LINK_TEXT.pattern}))
+        ) [^<]*{FOR_GOOD} ){{0,500}}{FOR_GOOD}
+    (?:   (<a{DULL_ATTRIBUTES}[ \t\n]+href{CAPTURED_VALUE}{PLAIN_END}) (?=(%s))
         | <(?:(?:a|{DULL_NAME}){DULL_ATTRIBUTES}[ \t\n]+id|a\ name){CAPTURED_VALUE}{PLAIN_END}
         | (<(?:link|meta|img){PLAIN_ATTRIBUTES}[ \t\n]*/?>)
-        | )""",
-    re.VERBOSE,
-)
+        | )"""
 
 
 @functools.lru_cache(maxsize=512)
 def late(pattern: str) -> re.Pattern[str]:
     """Compile a pattern on first use, so that runs which do not need it do not pay for it."""
     return re.compile(pattern)
+
+
+@functools.cache
+def short_cut(texts: bool) -> re.Pattern[str]:
+    return re.compile(SHORT_CUT % (LINK_TEXT.pattern if texts else ""), re.VERBOSE)
 
 
 def unescape_attribute(value: str) -> str:
@@ -1127,9 +1131,9 @@ class LinkParser(HTMLParser):
     least_backlog = 1 << 18  # Scanning has a cost per call, so small chunks wait for more.
     match_plain: Callable[[str, int], re.Match[str] | None] = PLAIN_TAG.match
 
-    def __init__(self, xml: bool = False) -> None:
+    def __init__(self, xml: bool = False, texts: bool = True) -> None:
         super().__init__()
-        self.xml = xml
+        self.xml, self.short_cut = xml, short_cut(texts)
         self.links = Links()
         self.found: list[Found] = []
         self.backlog: list[str] = []
@@ -1156,7 +1160,7 @@ class LinkParser(HTMLParser):
         self.backlog_size = self.left_over = len(text) - end
 
     def scan(self, text: str, limit: int) -> int:
-        """Read all the markup that ends by `limit`, and return where to go on from."""
+        """Read at least the markup that ends by `limit`, and return where to go on from."""
         position = 0
         while position < limit:
             if not self.templates:
@@ -1171,11 +1175,11 @@ class LinkParser(HTMLParser):
 
     def take_short_cut(self, text: str, position: int, limit: int) -> int:
         found, anchors = self.found, self.links.anchors
-        for match in SHORT_CUT.finditer(text, position):
-            if match.end() > limit:
-                return match.start()
+        for match in self.short_cut.finditer(text, position):
             written, value, label, anchor, other = match.groups()
             if written:
+                if match.end() > limit:  # Its text may be yet to come.
+                    return match.start(1)
                 value = unescape_attribute(value) if "&" in value else value
                 found.append((match.start(1), "a", value, written, label))
             elif anchor is not None:
@@ -1248,8 +1252,8 @@ class LinkParser(HTMLParser):
                 self.links.sheets.append(value)
 
 
-def html_links(chunks: Iterable[str], xml: bool = False) -> Links:
-    parser = LinkParser(xml)
+def html_links(chunks: Iterable[str], xml: bool = False, texts: bool = True) -> Links:
+    parser = LinkParser(xml, texts)
     for chunk in chunks:
         parser.feed(chunk)
     parser.close()
@@ -1535,6 +1539,7 @@ class InlineFinder:
 
     def add(self, tag: str, value: str, start: int, end: int, label: str = "") -> None:
         if value or tag == "a":
+            value = value.replace("\\", "%5C")  # As rendered, so a browser takes it for no slash.
             self.links.append((start, tag, value, self.text[start : min(end, start + 1000)], label))
 
     def take_escape(self, start: int, end: int) -> int:
@@ -1843,12 +1848,7 @@ WEB_CODECS = (
 )
 CHARSET = re.compile(r"""(?i)charset\s*=\s*["']?\s*([-\w:.]{1,40})""", re.ASCII)
 META_OR_HIDDEN = re.compile(r"(?is)<(?:!--.*?(?:-->|\Z)|script.*?(?:</script|\Z)|meta\b([^>]*))")
-EXTRACTORS: dict[str, Callable[[Iterable[str]], Links]] = {
-    "html": html_links,
-    "xhtml": functools.partial(html_links, xml=True),
-    "css": stylesheet_links,
-    "markdown": markdown_links,
-}
+PAGE_KINDS = "html", "xhtml", "css"
 
 
 @functools.lru_cache(maxsize=256)
@@ -1985,8 +1985,8 @@ def tidy(value: str) -> str:
 class PageReader:
     """Turns bodies into Pages."""
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, keeps_markup: bool = True) -> None:
+        self.options, self.keeps_markup = options, keeps_markup
 
     def read(
         self, kind: str, chunks: Iterable[bytes], url: str, linker: Linker, content_type: str = ""
@@ -2000,10 +2000,15 @@ class PageReader:
             return self.read_sitemap(head, rest, url, linker)
         codec, mark = charset_of(head, content_type, kind)
         body = limited(itertools.chain([head[len(mark) :]], rest), self.options.max_page_size)
-        links = EXTRACTORS[kind](decoded(body, codec))
+        links = self.extract(kind, decoded(body, codec))
         if self.options.types:
             keep_tags(links, self.options.types)
         return self.pack(kind.replace("xhtml", "html"), links, url, linker, codec)
+
+    def extract(self, kind: str, text: Iterable[str]) -> Links:
+        if kind in ("html", "xhtml"):
+            return html_links(text, kind == "xhtml", self.keeps_markup)
+        return stylesheet_links(text) if kind == "css" else markdown_links(text)
 
     def read_sitemap(
         self, head: bytes, rest: Iterable[bytes], url: str, linker: Linker
@@ -2021,12 +2026,13 @@ class PageReader:
         sheets = absolute[len(values) :]
         del absolute[len(values) :]
         written = links.written if options.show_source else [""] * len(values)
+        markup = [*links.tags, *written, *links.texts] if self.keeps_markup else []
         padded = (n for n, value in enumerate(values) if value != value.strip(SPACE))
         return Page(
             kind,
             "\n".join(absolute),
             struct.pack(f"<{2 * len(values)}I", *links.lines, *links.columns),
-            without_login("\0".join([*links.tags, *written, *links.texts])).encode(),
+            without_login("\0".join(markup)).encode(),
             frozenset(links.anchors),
             sheets,
             list(padded) if options.strict else (),
@@ -2060,9 +2066,9 @@ def link_text(markup: str) -> str:
 
 def sources_on(page: Page, name: str, occurrences: Iterable[int]) -> Iterator[Source]:
     """Unpack some of the occurrences on the page that is shown as `name`."""
-    markup = page.packed_markup.decode().split("\0")
-    count = len(markup) // 3
+    count = len(page.packed_places) // 8
     places = struct.unpack(f"<{2 * count}I", page.packed_places)
+    markup = page.packed_markup.decode().split("\0") if page.packed_markup else [""] * 3 * count
     for n in occurrences:
         written = printable(markup[count + n][:1000])
         tag, text = printable(markup[n]), link_text(markup[2 * count + n])
@@ -3118,6 +3124,7 @@ class Setup(NamedTuple):
     access: Access
     tree: Tree
     mirror: Mirror | None
+    keeps_markup: bool  # The tags and texts of links are most of a crawl's memory.
 
 
 def body_kind(job: Job, content_type: str) -> tuple[str | None, int]:
@@ -3187,7 +3194,7 @@ class Fetcher:
 
     def __init__(self, setup: Setup) -> None:
         self.options, self.mirror = setup.options, setup.mirror
-        self.reader, self.linker = PageReader(setup.options), Linker()
+        self.reader, self.linker = PageReader(setup.options, setup.keeps_markup), Linker()
         self.files = FileServer(setup.tree, self.reader)
         self.headers_for = functools.cache(setup.access.headers_for)
         self.pool = PoolingHandler(setup.access)
@@ -3241,7 +3248,7 @@ class Fetcher:
     ) -> tuple[Page | None, int | None]:
         """Return the page, if one is wanted, and the size of the file, if one is saved."""
         content_type, page, saved = reply.field("content-type"), None, None
-        patient = job.save and kind not in EXTRACTORS
+        patient = job.save and kind not in PAGE_KINDS
         body: Iterable[bytes] = body_of(
             reply, patient, patient and job.url.endswith((".gz", ".tgz", ".svgz"))
         )
@@ -3249,7 +3256,7 @@ class Fetcher:
             head, rest = split_head(body, 512)
             body, kind = itertools.chain([head], rest), "html" if looks_like_html(head) else None
             wanted = wanted and kind
-        if job.save and (wanted or kind in EXTRACTORS):  # It is gone through twice.
+        if job.save and (wanted or kind in PAGE_KINDS):  # It is gone through twice.
             body = list(limited(body, self.options.max_page_size))
         if wanted:
             page = self.reader.read(wanted, body, job.url, self.linker, content_type)
@@ -3270,6 +3277,7 @@ class Fetcher:
 
 HELPER_FLAG = "--serve-as-helper"
 MOST_HELPERS = 8
+WORTH_A_FORK = 48  # Jobs that wait.
 OVERDUE = 0.4
 
 
@@ -3472,14 +3480,17 @@ class Crew:
         self.answered, self.cpu, self.clock = 0, time.process_time(), time.monotonic()
 
     def consider_hiring(self, backlog: int) -> None:
-        if not self.may_hire or self.answered < 12:
+        """A fork takes a few milliseconds, but a new interpreter a tenth of a second."""
+        if not self.may_hire:
             return
         cpu, seconds = time.process_time() - self.cpu, time.monotonic() - self.clock
-        worth_it = 0.02 if self.may_fork else 0.5  # In seconds of work ahead.
-        if cpu > seconds / 2 and backlog * cpu / self.answered > worth_it:
+        sampled = self.answered >= 8
+        much_work = sampled and backlog * cpu / self.answered > 0.5
+        if cpu > seconds / 2 and (much_work or (self.may_fork and backlog >= WORTH_A_FORK)):
             self.may_hire = False
             self.hire(min(usable_cores(), MOST_HELPERS))
-        self.start_sample()
+        elif sampled:
+            self.start_sample()
 
     def hire(self, count: int) -> None:
         fork = self.may_fork and self.retire_threads()
@@ -3507,7 +3518,11 @@ class Crew:
     def submit(self, batch: Batch) -> None:
         number = next(self.numbers)
         self.batches[number] = batch
-        batch.worker = min(self.loads, key=self.loads.__getitem__)
+        # Spreading each host evenly keeps its connections few, since every worker has its own.
+        rivals = Counter(
+            other.worker for other in self.batches.values() if other.site == batch.site
+        )
+        batch.worker = min(self.loads, key=lambda worker: (rivals[worker], self.loads[worker]))
         self.loads[batch.worker] += 1
         batch.worker.submit(number, list(batch.jobs.values()))
 
@@ -3555,7 +3570,7 @@ class Crew:
 NOT_TRIED = "not tried"
 FIRST_BACKOFF = 0.5
 LONGEST_PAUSE = 60.0
-BATCH_SECONDS = 0.02  # A fast host's jobs go out in batches that take about this long.
+BATCH_SECONDS = 0.04  # A fast host's jobs go out in batches that take about this long.
 LARGEST_BATCH = 64
 # How many URLs may time out in a row before a host is down, by whether it has ever answered.
 SILENCES = {False: 16, True: 64}
@@ -5821,12 +5836,14 @@ def check_outputs(options: Options, targets: Targets) -> None:
 class Run(contextlib.ExitStack):
     """One run. All that can be wrong with its options and outputs is found before any request."""
 
-    def __init__(self, typed: Iterable[str], options: Options) -> None:
+    def __init__(self, typed: Iterable[str], options: Options, is_command: bool = False) -> None:
         super().__init__()
-        self.options, self.targets = options, Targets(typed)
+        self.options, self.targets, self.is_command = options, Targets(typed), is_command
         mirror = Mirror(options.mirror, options.clean) if options.mirror else None
         access, tree = Access(options, self.targets), Tree(self.targets.paths, options)
-        self.setup = Setup(options, access, tree, mirror)
+        wants_markup = options.show_source or options.address or options.state or mirror
+        only_places = is_command and format_of(options) == "lines" and not wants_markup
+        self.setup = Setup(options, access, tree, mirror, keeps_markup=not only_places)
         if unknown := set(options.types).difference(LINK_TAGS):
             raise UsageError(f"--types: {min(unknown)!r} is not one of {', '.join(LINK_TAGS)}")
         if options.ca_file or options.client_cert or options.tls:
@@ -5851,13 +5868,13 @@ class Run(contextlib.ExitStack):
             mirror.sweep()
         return store
 
-    def check(self, watcher: Watcher, owns_process: bool) -> Report:
+    def check(self, watcher: Watcher) -> Report:
         began = time.monotonic()
         if self.options.log:
             self.enter_context(self.log.writing_to(self.options.log, self.options.log_rotate))
         store = self.open_store()
         crawler = Crawler(self.setup, store, watcher, self.log)
-        with contextlib.closing(Crew(self.setup, owns_process)) as crew:
+        with contextlib.closing(Crew(self.setup, self.is_command)) as crew:
             crawler.run(self.targets, crew)
         findings = Findings(crawler)
         self.apply_baselines(findings)
@@ -5913,7 +5930,7 @@ def crawl_with_options(
     """
     typed = [targets] if isinstance(targets, (str, os.PathLike)) else targets
     with Run([os.fspath(target) for target in typed], load_options(options or {})) as run:
-        report = run.check(Watcher(), owns_process=False)
+        report = run.check(Watcher())
         run.deliver(report)
         return report
 
@@ -6165,10 +6182,10 @@ class Presenter(Watcher):
 def main(arguments: Sequence[str]) -> int:
     terminal = Terminal()
     try:
-        with Run(*parse_arguments(arguments)) as run:
+        with Run(*parse_arguments(arguments), is_command=True) as run:
             presenter = Presenter(run, terminal)
             presenter.listen_for_signals()
-            return presenter.conclude(run.check(presenter, owns_process=True))
+            return presenter.conclude(run.check(presenter))
     except UsageError as error:
         terminal.error(str(error))
         return 2

@@ -592,6 +592,7 @@ def test_no_text_trips_the_small_parsers():
         ("> [x\n> y](a)\nlazy\n    [x](b)\n> ```\n> [x](no)\n\n[x](c)", "a,b,c"),
         ("| ` | b |\n|---|---|\n| `x | [x](a) ` |", "a"),
         ("---\nurl: http://no.test\n---\n[x](a)", "a"),
+        ("[x](a\\b)", "a%5Cb"),
         ("x[^1]\n\n[^1]: note\n\n    [x](a)", "a"),
         ('<div>\n[x](no) <img src="a">\n</div>\n\n[x](b) <a\nhref="c">', "a,b,c"),
         ("<!--\n\n[x](no)\n\n-->\n[a [b](c) d](no) ![[e](no)](f)", "c,f"),
