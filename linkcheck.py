@@ -905,12 +905,12 @@ SCRIPT_MARKS = re.compile(rf"(?ai)<!(?=--)|-->|</?script[{SPACE}/>]")
 # and saying so is a fifth faster where Python has (and has mended) possessive repeats.
 FOR_GOOD = "+" if sys.version_info >= (3, 11, 5) else ""
 PLAIN_VALUE = rf"""(?:="[^"]*"|='[^']*'|=[^{SPACE}"'>][^{SPACE}>]*|)"""
-PLAIN_ATTRIBUTES = rf"(?:[ \t\n]+[-a-zA-Z0-9_:.]+{PLAIN_VALUE}){{0,32}}"
+PLAIN_ATTRIBUTES = rf"(?:[ \t\n]+[-a-zA-Z0-9_:.]+{PLAIN_VALUE}){{0,32}}{FOR_GOOD}"
 PLAIN_TAG = re.compile(rf"</?([a-zA-Z][-a-zA-Z0-9]*){PLAIN_ATTRIBUTES}[ \t\n]*/?>")
-DULL_NAME = rf"(?!(?:{'|'.join(sorted(NOTABLE_TAGS))})[ \t\n/>])[a-z][-a-z0-9]*"
-DULL_ATTRIBUTES = rf"""(?:[ \t\n]+(?:
+DULL_NAME = rf"(?!(?:{'|'.join(sorted(NOTABLE_TAGS))})[ \t\n/>])[a-z][-a-z0-9]*{FOR_GOOD}"
+DULL_ATTRIBUTES = rf"""(?:[ \t\n]+{FOR_GOOD}(?:
       class="[^"]*"
-    | (?!id\b|style|href|name|xlink|background)[a-z][-a-zA-Z0-9]*{PLAIN_VALUE}
+    | (?!id\b|style|href|name|xlink|background)[a-z][-a-zA-Z0-9]*{FOR_GOOD}{PLAIN_VALUE}
     | style="[^"(&@]*(?:(?<![lLtT])\([^"(&@]*){{0,4}}"  # Neither url( nor image-set( nor @import.
     )){{0,32}}{FOR_GOOD}"""
 LINK_TEXT = re.compile(r"[^<]{0,300}(?:<(?!/?[aA][\s>])[^<]{0,300}){0,12}")
@@ -1183,7 +1183,7 @@ class LinkParser(HTMLParser):
                 value = unescape_attribute(value) if "&" in value else value
                 found.append((match.start(1), "a", value, written, label))
             elif anchor is not None:
-                anchors.append(unescape_attribute(anchor))
+                anchors.append(unescape_attribute(anchor) if "&" in anchor else anchor)
             elif other:
                 self.take_element(plain_element(other), text, *match.span(5))
             else:
@@ -1891,7 +1891,8 @@ def decoded(chunks: Iterable[bytes], codec: str) -> Iterator[str]:
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(codec)("replace"), True)
     try:
         for chunk in chunks:
-            yield decoder.decode(chunk).replace("\0", "\ufffd")
+            text = decoder.decode(chunk)
+            yield text.replace("\0", "\ufffd") if b"\0" in chunk else text
         yield decoder.decode(b"", True)
     except UnicodeError as error:  # ISO-2022-JP gives up on some input, even with `replace`.
         raise Unreadable("protocol", f"not valid {codec}") from error
@@ -2067,12 +2068,16 @@ def link_text(markup: str) -> str:
 def sources_on(page: Page, name: str, occurrences: Iterable[int]) -> Iterator[Source]:
     """Unpack some of the occurrences on the page that is shown as `name`."""
     count = len(page.packed_places) // 8
-    places = struct.unpack(f"<{2 * count}I", page.packed_places)
-    markup = page.packed_markup.decode().split("\0") if page.packed_markup else [""] * 3 * count
+    markup = page.packed_markup.decode().split("\0") if page.packed_markup else None
     for n in occurrences:
-        written = printable(markup[count + n][:1000])
-        tag, text = printable(markup[n]), link_text(markup[2 * count + n])
-        yield Source(name, places[n], places[count + n], tag, text, written or None)
+        (line,) = struct.unpack_from("<I", page.packed_places, 4 * n)
+        (column,) = struct.unpack_from("<I", page.packed_places, 4 * (count + n))
+        if markup:
+            tag, written, text = markup[n::count]
+            written = printable(written[:1000])
+            yield Source(name, line, column, printable(tag), link_text(text), written or None)
+        else:
+            yield Source(name, line, column, "", "")
 
 
 # == Files =========================================================================================
@@ -2662,13 +2667,14 @@ class Access:
         self.sections = {parse_host_name(h, "[host]"): keys for h, keys in options.hosts.items()}
         self.netrc = read_netrc() if targets.links or self.accepted or self.sections else {}
         self.cookies = read_cookies(options.cookies) if options.cookies else []
-        self.per_origin: dict[str, Options] = {}
+        self.per_origin: dict[str, Options] = {"": options}
+        self.for_strangers = Options(without_secrets(vars(options)))
 
     def is_named(self, origin: str) -> bool:
-        url, plain = origin + "/", origin.replace("https:", "http:", 1)
+        plain = origin.replace("https:", "http:", 1)
         if origin in self.start_origins or plain in self.start_origins:
             return True
-        if self.accepted.isdisjoint(host_names(url)):
+        if not self.accepted or self.accepted.isdisjoint(host_names(origin + "/")):
             return False
         return origin != plain or self.start_schemes == {"http"}
 
@@ -2684,7 +2690,8 @@ class Access:
     def options_for(self, origin: str) -> Options:
         """Return the options as they apply to one origin, with the secrets that it may have."""
         if origin not in self.per_origin:
-            self.per_origin[origin] = self.tailor(origin) if origin else self.options
+            known = self.sections or self.is_named(origin)
+            self.per_origin[origin] = self.tailor(origin) if known else self.for_strangers
         return self.per_origin[origin]
 
     def tailor(self, origin: str) -> Options:
@@ -2695,7 +2702,9 @@ class Access:
         values = {**general, **section, **overrides}
         headers = (joined_headers(layer) for layer in (general, section, overrides))
         values["header"] = tuple({k: v for layer in headers for k, v in layer.items()}.items())
-        if login := self.logins.get(origin) or self.logins.get("http" + origin[5:]):
+        if login := self.logins.get(origin) or self.logins.get(
+            origin.replace("https:", "http:", 1)
+        ):
             values.update(username=login[0], password=login[1] or values.get("password"))
         may_log_in = named or "username" in section
         entry = self.netrc.get(endpoint_of(origin + "/")[0]) if may_log_in else None
@@ -3403,6 +3412,7 @@ class Helper:
             serve_as_helper(os.fdopen(their_orders, "rb"), os.fdopen(their_answers, "wb"), setup)
         os.close(their_orders)
         os.close(their_answers)
+        self.pid = pid
         self.kill: Callable[[], object] = functools.partial(os.kill, pid, signal.SIGKILL)
         self.reap: Callable[[], object] = functools.partial(os.waitpid, pid, 0)
 
@@ -3413,7 +3423,7 @@ class Helper:
         process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
         assert process.stdin and process.stdout
         self.orders, self.answers = process.stdin, process.stdout
-        self.kill, self.reap = process.kill, process.wait
+        self.pid, self.kill, self.reap = process.pid, process.kill, process.wait
         send_message(self.orders, setup)
 
     def listen(self, send: Callable[[Any], None]) -> None:
@@ -3497,6 +3507,10 @@ class Crew:
         with contextlib.suppress(OSError):  # With none to be had, the threads carry on.
             for _ in range(count):
                 self.helpers.append(Helper(self.setup, self.helpers, fork))
+            if sys.platform == "linux" and count == usable_cores():
+                # A helper's threads take turns anyway, and do so faster on one core.
+                for helper, core in zip(self.helpers, os.sched_getaffinity(0)):
+                    os.sched_setaffinity(helper.pid, {core})
         for helper in self.helpers:
             helper.listen(self.inbox.put)
         workers: Sequence[Worker] = self.helpers
@@ -4077,10 +4091,11 @@ class Scope:
 
     def __init__(self, setup: Setup) -> None:
         self.options, self.tree, self.shown = setup.options, setup.tree, setup.tree.shown
-        self.accepted = setup.access.accepted
+        self.access, self.accepted = setup.access, setup.access.accepted
         self.sites = {site_of(origin) for origin in setup.access.start_origins}
         self.ignored = [Prefix(typed, "--ignore") for typed in self.options.ignore]
         self.within = Prefix(self.options.within, "--within") if self.options.within else None
+        self.filters = bool(self.ignored or self.options.exclude or self.options.include)
         self.deepest = FAR if self.options.depth is None else self.options.depth
         self.is_internal = functools.lru_cache(maxsize=1024)(self.has_site_of)
 
@@ -4111,9 +4126,9 @@ class Scope:
     def skip_reason(self, url: str, sought: bool = False) -> str | None:
         """--include narrows links, but not the robots.txt and sitemaps that we seek ourselves."""
         include = () if sought else self.options.include
-        if not url.startswith((*WEB, "/", MALFORMED, UNROOTED)):
+        if not url.startswith(("http://", "https://", "/", MALFORMED, UNROOTED)):
             return "scheme"
-        if self.is_excluded(url) or (include and not self.matches(include, url)):
+        if self.filters and (self.is_excluded(url) or (include and not self.matches(include, url))):
             return "excluded"
         if url.startswith(UNROOTED) or (url[0] != MALFORMED and self.policy(url) == "ignore"):
             return "ignored"
@@ -4227,8 +4242,8 @@ def ends_at_sign_in(link: str, chain: Chain) -> bool:
     return False
 
 
-def judge(link: str, chain: Chain, internal: bool, options: Options) -> tuple[str, str | None]:
-    """Return the verdict and its reason. `internal` and `options` are those of the chain's end."""
+def judge(link: str, chain: Chain, scope: Scope) -> tuple[str, str | None]:
+    """Return the verdict and its reason."""
     status, error = chain.response.status or 0, chain.response.error
     if ends_at_sign_in(link, chain) and error in (None, "redirect-loop") and status < 404:
         return "unverified", "login"
@@ -4236,11 +4251,11 @@ def judge(link: str, chain: Chain, internal: bool, options: Options) -> tuple[st
         return "skipped", chain.skipped
     if error:
         return "unverified" if error in UNVERIFIED_ERRORS else "broken", error
-    if status < 400 or options.accepts(status):
+    if status < 400 or scope.access.options_for(origin_of(chain.end)).accepts(status):
         return "ok", None
     if status == 429:
         return "unverified", "rate-limit"
-    if status in (401, 403, 999) and not internal:
+    if status in (401, 403, 999) and not scope.is_internal(chain.end):
         return "unverified", "refused"
     return "broken", "status"
 
@@ -4285,6 +4300,7 @@ ROBOTS = 64
 GUESS = 128  # A sitemap's usual address, which nothing has linked to.
 
 TICK = 0.1
+UNASKED, BAD_URL = Response(), Response(error="bad-url")
 
 
 class Watcher:
@@ -4381,8 +4397,7 @@ class Navigator:
             if not allowed and (self.scope.is_internal(url) or not visit.roles & VOUCHED):
                 skipped = "robots"
             if skipped or url.startswith(MALFORMED):
-                response = Response(error=None if skipped else "bad-url")
-                return Chain(url, response, redirects, keys, skipped)
+                return Chain(url, UNASKED if skipped else BAD_URL, redirects or (), keys, skipped)
             job = self.job_for(visit, url, cookies, allowed)
             if job.key in keys or len(redirects) > self.options.max_redirects:
                 detail = "" if job.key in keys else "more hops than --max-redirects"
@@ -4599,16 +4614,11 @@ class Crawler:
             self.scope.add_site(chain.end)
             if chain.response.page:  # Its links to itself must not lose the cookies that led to it.
                 self.requests.responses.setdefault(chain.end, chain.response)
-        options = self.setup.access.options_for(origin_of(chain.end))
-        verdict, reason = judge(visit.url, chain, self.scope.is_internal(chain.end), options)
+        verdict, reason = judge(visit.url, chain, self.scope)
         page = chain.response.page if verdict == "ok" else None
         is_page = verdict == "ok" and (page or chain.response.covers == READ_NOTHING)
-        if (
-            is_page
-            and not visit.roles & START
-            and is_trap(chain.end)
-            and self.expands(visit, chain)
-        ):
+        trapped = is_page and not visit.roles & START and is_trap(chain.end)
+        if trapped and self.expands(visit, chain):
             verdict, reason, page = "unverified", "trap", None
         visit.chain, visit.under_way = chain, False
         if not visit.result or visit.result.reason != reason:
@@ -4634,6 +4644,7 @@ class Crawler:
         assert visit.chain
         result = Result(link, self.shown(link), verdict, reason, visit.chain)
         result.start = bool(visit.roles & START) and link == visit.url
+        result.internal = self.scope.is_internal(visit.url)
         result.fails = fails(result, self.options.fail_on)
         if result.is_problem:
             self.log.warning("%s %s", result.label, result.url)
@@ -4703,6 +4714,7 @@ class Findings:
         self.missing_sitemaps = crawler.missing_sitemaps
         self.notes: list[str] = []
         self.results: list[Result] = []
+        self.locate_all = functools.partial(self.locate, self.results)
         for visit in self.visits.values():
             if visit.result and not self.has_twin(visit):
                 self.admit(visit.result, visit.depth)
@@ -4719,8 +4731,7 @@ class Findings:
         return visit.url[0] == "/" and visit.url.endswith(LISTING) and visit.url[:-1] in self.visits
 
     def admit(self, result: Result, depth: int) -> None:
-        result.depth, result.internal = depth, self.scope.is_internal(result.link)
-        result._locate = self.locate_all
+        result.depth, result._locate = depth, self.locate_all
         self.results.append(result)
 
     def visit_of(self, link: str) -> Visit:
@@ -4733,9 +4744,6 @@ class Findings:
                 if result and result.verdict in ("ok", "unverified"):
                     result.verdict, result.reason = "broken", "whitespace"
                     result.fails = fails(result, self.options.fail_on)
-
-    def locate_all(self) -> None:
-        self.locate(self.results)
 
     def locate(self, results: Iterable[Result]) -> None:
         """Give these results their sources, in one pass over the pages."""
@@ -4755,7 +4763,7 @@ class Findings:
                         if n in padded or wanted[key].reason != "whitespace":
                             found[key].append(source)
         for link, sources in found.items():
-            wanted[link]._sources = sorted(sources, key=lambda source: source[:3])
+            wanted[link]._sources = sorted(sources)
 
     def orphans(self) -> list[str]:
         """Return the pages that a sitemap lists and no other page links to."""
@@ -6120,6 +6128,8 @@ class Presenter(Watcher):
             os._exit(128 + self.signal)
 
     def found(self, result: Result) -> None:
+        if not (result.is_problem or result.fails or self.options.report_type == "all"):
+            return
         self.broken += result.verdict == "broken"
         # Whether a baseline excuses a link is known only with all of its places.
         excusable = self.run.baseline and (result.is_problem or result.fails)
@@ -6202,7 +6212,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def command() -> NoReturn:
     """The entry point, which has the process to itself."""
-    gc.set_threshold(100_000)  # A crawl makes millions of objects and next to no cycles.
+    gc.set_threshold(100_000, 100)  # A crawl makes millions of objects and next to no cycles.
     for name in "stdin", "stdout", "stderr":
         if getattr(sys, name) is None:  # The caller has closed it.
             setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "r+"))
