@@ -1299,6 +1299,11 @@ TITLE = "|".join(
     for first, last in ('""', "''", "()")
 )
 ESCAPED = r"\\([!-/:-@\[-`{-~])"
+# Each choice starts with a plain character, which lets the pattern engine skip all others.
+INLINE_SPECIAL = (
+    rf"{ESCAPED}|``*|<|!\[|\[|\]|w(?<![^\s*_~(]w)ww\."
+    r"|h(?<![a-zA-Z]h)ttps?://|H(?<![a-zA-Z]H)(?i:ttps?)://"
+)
 DEEPEST_NESTING = 32
 QUOTE = 0  # Among open containers; a list item is the indent of its content.
 
@@ -1352,6 +1357,9 @@ class BlockFinder:
         self.close()
 
     def take_line(self, line: str) -> None:
+        if self.kind == "text" and line[:1].isalpha():  # The commonest line of all.
+            self.lines.append(line)
+            return
         wide = line.expandtabs(4).rstrip(" ")
         column, kept = self.continue_containers(wide)
         continues = kept == len(self.containers)
@@ -1522,9 +1530,9 @@ class InlineFinder:
         self.last_link = -1  # A link cannot hold another, so brackets before it are spent.
         self.unclosed: set[str] = set()
         self.code_marks: dict[int, deque[int]] = defaultdict(deque)
-        for mark in late("`+").finditer(text):
+        for mark in late("``*").finditer(text):
             self.code_marks[len(mark[0])].append(mark.start())
-        special = late(rf"{ESCAPED}|`+|<|!?\[|\]|(?<![a-zA-Z])(?i:https?)://|(?<![^\s*_~(])www\.")
+        special = late(INLINE_SPECIAL)
         takers = {"\\": self.take_escape, "`": self.take_code, "<": self.take_angle}
         takers.update({"[": self.take_opener, "!": self.take_opener, "]": self.take_closer})
         position = 0
@@ -1658,6 +1666,8 @@ def markdown_links(chunks: Iterable[str]) -> Links:
     found: list[Found] = []
     slugs = []
     for kind, offset, content in document.blocks:
+        if kind == "text" and not any(mark in content for mark in ("[", "<", "://", "www.")):
+            continue
         tags = [(0, len(content))]
         if kind != "html":
             inline = InlineFinder(content, document.definitions)
@@ -4894,7 +4904,6 @@ class BaselineKeys:
 
 SHORTEST_TYPO = 5  # Among shorter words, one letter makes another word.
 MOST_RIVALS = 100  # Among more names that are this alike, a guess is slow and poor.
-PAGE_ENDINGS = r"\.(?:html?|md)$"
 
 
 def only(candidates: Iterable[str]) -> str | None:
@@ -4903,51 +4912,71 @@ def only(candidates: Iterable[str]) -> str | None:
     return distinct.pop() if len(distinct) == 1 else None
 
 
+def grouped_by(key: Callable[[str], str], names: Iterable[str]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[key(name)].append(name)
+    return groups
+
+
 def one_edit_apart(word: str, other: str) -> bool:
     same = sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, word, other)))
     a, b = word[same:], other[same:]
     return a[1:] in (b, b[1:]) or a == b[1:] or (a[:2] == b[1::-1] and a[2:] == b[2:])
 
 
-def halves(name: str, change: int = 0) -> list[tuple[object, ...]]:
-    """Return two keys, of which a name one typo away and `change` longer shares one.
-
-    Page 12 is no typo for page 13, so the keys hold the digits too.
-    """
-    stem, digits = stem_of(name), late(r"\D+").sub("", name)
-    length = len(stem) + change
-    half = (length - 1) // 2
-    return [(length, digits, stem[:half], ""), (length, digits, "", stem[-half:])]
+def digits_of(name: str) -> str:
+    return late(r"%20|[^\d%]+").sub("", name)
 
 
 def stem_of(name: str) -> str:
     return (name.rpartition(".")[0] or name).lower()
 
 
+def halves(name: str, change: int = 0) -> list[tuple[int, str, str]]:
+    """Return two keys, of which a name one typo away and `change` longer shares one."""
+    stem = stem_of(name)
+    length = len(stem) + change
+    half = (length - 1) // 2
+    return [(length, stem[:half], ""), (length, "", stem[-half:])]
+
+
+def outline(name: str) -> str:
+    return late("[-_ ]+").sub("-", unquote(name).lower())
+
+
 class Speller:
     """Finds the name that differs from a given one in case, in its separators, or by one typo."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        self.by_outline: dict[str, list[str]] = defaultdict(list)
-        self.by_half: dict[object, list[str]] = defaultdict(list)
-        for name in names:
-            self.by_outline[self.outline(name)].append(name)
-            for key in halves(name):
-                self.by_half[key].append(name)
+        # Page 12 is no typo for page 13, so names are compared only if their digits are the same.
+        self.by_digits = grouped_by(digits_of, names)
+        self.index = functools.cache(self.build_index)
 
-    @staticmethod
-    def outline(name: str) -> str:
-        return late("[-_ ]+").sub("-", unquote(name).lower())
+    def build_index(self, digits: str) -> dict[object, list[str]]:
+        index: dict[object, list[str]] = defaultdict(list)
+        for name in self.by_digits.get(digits, ()):
+            for key in outline(name), *halves(name):
+                index[key].append(name)
+        return index
 
     def suggest(self, name: str) -> str | None:
-        if respellings := self.by_outline.get(self.outline(name)):
+        index = self.index(digits_of(name))
+        if respellings := index.get(outline(name)):
             return only(respellings)
-        keys = (key for change in (-1, 0, 1) for key in halves(name, change))
-        groups = [self.by_half.get(key, ()) for key in keys]
+        groups = [index.get(key, ()) for change in (-1, 0, 1) for key in halves(name, change)]
         if len(stem_of(name)) < SHORTEST_TYPO or sum(map(len, groups)) > MOST_RIVALS:
             return None
         near = set(itertools.chain(*groups))
         return only(other for other in near if one_edit_apart(name.lower(), other.lower()))
+
+
+def plain_form(link: str) -> str:
+    return late(r"\.(?:html?|md)$").sub("", link.lower()).rstrip("/")
+
+
+def namesake_key(link: str) -> str:
+    return site_of(link) + link[link.rfind("/") :]
 
 
 class Hinter:
@@ -4976,23 +5005,17 @@ class Hinter:
             result.link for result in self.findings.results if result.verdict == "broken"
         }
 
-    def grouped(self, key: Callable[[str], str]) -> dict[str, list[str]]:
-        groups = defaultdict(list)
-        for link in self.alive:
-            groups[key(link)].append(link)
-        return groups
-
     @functools.cached_property
-    def by_lower_case(self) -> dict[str, list[str]]:
-        return self.grouped(lambda link: late(PAGE_ENDINGS).sub("", link.lower()).rstrip("/"))
+    def by_plain_form(self) -> dict[str, list[str]]:
+        return grouped_by(plain_form, self.alive)
 
     @functools.cached_property
     def by_name(self) -> dict[str, list[str]]:
-        return self.grouped(lambda link: site_of(link) + link[link.rfind("/") :])
+        return grouped_by(namesake_key, self.alive)
 
     @functools.cached_property
     def children(self) -> dict[str, list[str]]:
-        groups = self.grouped(parent_of).items()
+        groups = grouped_by(parent_of, self.alive).items()
         return defaultdict(list, {top: [link[len(top) :] for link in all_] for top, all_ in groups})
 
     @functools.cached_property
@@ -5021,7 +5044,7 @@ class Hinter:
             return f"{self.tree.shown(bare + '.html')}, with --pretty-urls"
         if link in self.lost_from_root and (hint := self.root_hint(link)):
             return hint
-        similar = self.by_lower_case.get(late(PAGE_ENDINGS).sub("", bare.lower()), ())
+        similar = self.by_plain_form.get(plain_form(link), ())
         found = only(other for other in similar if other.removesuffix("/") != bare)
         found = found or self.moved(link)
         if not found and (sibling := self.name_speller(folder).suggest(link[len(folder) :])):
@@ -5037,16 +5060,15 @@ class Hinter:
         return False
 
     def moved(self, link: str) -> str | None:
-        name = link[link.rfind("/") :]
-        namesakes = self.by_name.get(site_of(link) + name, ())
-        generic = re.match(r"(?i)/(?:index|readme|default)\b|/\W*$", name)
+        namesakes = self.by_name.get(namesake_key(link), ())
+        generic = late(r"(?i)/(?:(?:index|readme|default)\b[^/]*)?$").search(link)
         return namesakes[0] if len(namesakes) == 1 and not generic else None
 
     def root_hint(self, link: str) -> str | None:
         root = self.tree.root or next(filter(link.startswith, self.tree.directories), None)
         if not root:
             return None
-        path, namesakes = link[len(root) - 1 :], self.by_name.get(link[link.rfind("/") :], ())
+        path, namesakes = link[len(root) - 1 :], self.by_name.get(namesake_key(link), ())
         found = only(other for other in namesakes[:100] if other.endswith(path))
         if not found and os.path.exists(file_path(parent_of(root) + path[1:])):
             found = parent_of(root) + path[1:]
