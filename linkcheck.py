@@ -586,6 +586,7 @@ DEFAULT_PORTS = {"http": "80", "https": "443"}
 LONGEST_URL = 32_768
 CONTROLS_AND_SPACE = "".join(map(chr, range(33)))
 SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*):")
+PLAIN_PATH = re.compile(r"(?:[-\w][-\w.]{0,200}/){0,20}[-\w][-\w.]{0,200}", re.ASCII)
 AUTHORITY = re.compile(r"[/\\]*([^/\\?]*)")
 UNSAFE = re.compile(r"[^!-~]+")
 UNSAFE_IN_PATH = re.compile(r"[^!$-;=@-\]_a-z|~]+")
@@ -627,6 +628,8 @@ def opaque(value: str) -> str:
 
 def resolve(address: str, base: str = "", encoding: str = "utf-8") -> str:
     """Return the link that a trimmed address without a fragment means on the page `base`."""
+    if PLAIN_PATH.fullmatch(address) and base.endswith("/") and "?" not in base:
+        return base + address  # As the rest would find, several times more slowly.
     scheme, rest = base[: base.find(":")], address
     relative = bool(base)
     if match := SCHEME.match(address):

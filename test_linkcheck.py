@@ -407,8 +407,11 @@ def test_any_address_gives_one_ascii_word_that_resolves_to_itself():
     pieces = [*"/\\.:?@[]% aé0ß\x7f", "http:", "https://", "%2e", "..", "0x", "::1", "\u200d"]
     pick = random.Random(1)
     for _ in range(5000):
-        link = linkcheck.resolve(jumble(pick, pieces, 9).strip(), "http://h.test/a/b")
+        address = jumble(pick, pieces, 9).strip()
+        link = linkcheck.resolve(address, "http://h.test/a/b")
         assert re.fullmatch("[!-~]+", link) and not link.startswith("/")
+        if not re.match(r"(http:)?(\?|$)", address):  # Any other needs only the directory.
+            assert linkcheck.resolve(address, "http://h.test/a/") == link
         assert not link.startswith(linkcheck.WEB) or linkcheck.resolve(link) == link
 
 
