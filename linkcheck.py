@@ -37,7 +37,7 @@ Each section has one job and uses only the sections above it:
     Findings      results with their places, read off the finished crawl
     Baselines     known problems that do not fail a run
     Hints         what a dead link probably meant
-    Report        the findings, and whether they pass
+    Report        the findings and their statistics, and whether they pass
     History       what is new, still broken or fixed
     Formats       the Report as text
     Review page   the Report as HTML
@@ -551,6 +551,17 @@ class Response(NamedTuple):
     cookies: Sequence[str] = ()
     condition: tuple[str, str] | None = None
     saved: int | None = None  # The size of the mirrored file.
+    cached: bool = False  # An earlier run was told this, and this run has not asked.
+
+    @property
+    def is_final(self) -> bool:
+        """Whether asking for more of the body would tell nothing new."""
+        return self.covers == READ_ROBOTS
+
+    @property
+    def is_page(self) -> bool:
+        """Whether the body has links, be it read or not."""
+        return bool(self.page) or self.covers == READ_NOTHING
 
     @property
     def refuses(self) -> bool:
@@ -2120,11 +2131,10 @@ def file_path(link: str) -> str:
 
 def respelled(path: str) -> str:
     """Spell the path of a URL as `file_link` would, so that one file has one link."""
-    if "//" not in path[1:] and not late(r"[^-a-zA-Z0-9_.~:/]").search(path):
+    if "//" not in path and not late(r"[^-a-zA-Z0-9_.~:/]").search(path):
         return path
-    segments = re.sub("(?<=.)//+" if os.name == "nt" else "//+", "/", path.partition("?")[0]).split(
-        "/"
-    )
+    doubled = "(?<=.)//+" if os.name == "nt" else "//+"  # There, //server/share is a place.
+    segments = re.sub(doubled, "/", path.partition("?")[0]).split("/")
     return "/".join(quote(unquote_to_bytes(segment), safe=":") for segment in segments)
 
 
@@ -2247,7 +2257,11 @@ class Tree:
         if self.root:
             return self.root
         work_tree = self.work_tree(parent_of(link)) if file_kind(link) == "markdown" else None
-        return work_tree or next(filter(link.startswith, self.directories), None)
+        return work_tree or self.target_above(link)
+
+    def target_above(self, link: str) -> str | None:
+        """Return the outermost directory target that holds a file."""
+        return next(filter(link.startswith, self.directories), None)
 
     def published_root(self) -> str | None:
         """Return the directory that --site-url stands for in Markdown beside a built site."""
@@ -2277,7 +2291,7 @@ class Tree:
         else:
             directory, typed = next(iter(self.typed.items()))
             steps = posixpath.relpath(file_path(link), file_path(directory))
-            path = posixpath.normpath(typed + steps) + "/" * link.endswith("/")
+            path = posixpath.normpath(typed + steps) + ("/" if link.endswith("/") else "")
         return os.fsencode(path or "./").decode(errors="surrogateescape")  # Whatever the locale.
 
     def shown(self, link: str) -> str:
@@ -2439,7 +2453,7 @@ NOT_PORTABLE = (
 LONGEST_NAME = 120
 LONGEST_PATH = 600
 ACTIVE_ELEMENTS = "script", "embed", "object", "applet", "param", "iframe", "frame"
-URL_ATTRIBUTES = "href", "xlink:href", "src", "action", "formaction", "data", "to", "values"
+URL_ATTRIBUTES = "href", "xlink:href", "src", "action", "formaction", "data", "content", "to"
 
 
 def mirror_name(segment: str, is_file: bool, query: str = "") -> str:
@@ -2456,8 +2470,8 @@ def mirror_name(segment: str, is_file: bool, query: str = "") -> str:
         return name
     ending = extension[0] if extension and is_file else ""
     stem = portable[: len(portable) - len(ending)].encode()[:80].decode(errors="ignore")
-    digest = hashlib.sha256(f"{is_file} {segment}{query}".encode()).hexdigest()[:12]
-    return f"{stem}~{digest}{ending}"
+    suffix = hashlib.sha256(f"{is_file} {segment}{query}".encode()).hexdigest()[:12]
+    return f"{stem}~{suffix}{ending}"
 
 
 def mirror_path(url: str) -> list[str]:
@@ -2478,11 +2492,11 @@ def mirror_path(url: str) -> list[str]:
 def unless_active(attribute: re.Match[str]) -> str:
     ((name, value),) = plain_attributes(attribute[0]).items()
     value = re.sub(r"[\0- ]", "", value).lower()
-    urls = refresh_links(value) if name == "content" else [value] * (name in URL_ATTRIBUTES)
-    is_script = any(url.startswith(("javascript:", "vbscript:")) for url in urls)
+    url = "".join(refresh_links(value)) if name == "content" else value
+    is_script = name in URL_ATTRIBUTES and url.startswith(("javascript:", "vbscript:"))
     if name.startswith("on") or name == "srcdoc" or is_script:
         # A slash must not become the end of an unquoted value.
-        return " " * attribute.string.startswith("/", attribute.end())
+        return " " if attribute.string.startswith("/", attribute.end()) else ""
     return attribute[0]
 
 
@@ -2596,7 +2610,7 @@ def read_cookies(path: str) -> list[Cookie]:
         fields = line.split("\t") if "\t" in line else line.split(None, 6)
         try:
             domain, subdomains, prefix, secure, expires, name, *value = map(str.strip, fields)
-            domain = "." * switch(subdomains) + domain.lstrip(".").lower()
+            domain = ("." if switch(subdomains) else "") + domain.lstrip(".").lower()
             # As it would have come in a header.
             name, text = (one_line(s).encode().decode("latin-1") for s in (name, "\t".join(value)))
             if not 0 < float(expires or 0) < time.time():  # 0 lasts for the session.
@@ -2687,9 +2701,11 @@ class Access:
         plain = origin.replace("https:", "http:", 1)
         if origin in self.start_origins or plain in self.start_origins:
             return True
-        if not self.accepted or self.accepted.isdisjoint(host_names(origin + "/")):
-            return False
-        return origin != plain or self.start_schemes == {"http"}
+        return self.accepts(origin + "/") and (origin != plain or self.start_schemes == {"http"})
+
+    def accepts(self, url: str) -> bool:
+        """Say whether --accepted-hosts names this URL's host."""
+        return bool(self.accepted) and not self.accepted.isdisjoint(host_names(url))
 
     def section_for(self, origin: str) -> dict[str, Any]:
         """A section that names only a host does not ask for its secrets to be sent in the clear."""
@@ -2715,9 +2731,8 @@ class Access:
         values = {**general, **section, **overrides}
         headers = (joined_headers(layer) for layer in (general, section, overrides))
         values["header"] = tuple({k: v for layer in headers for k, v in layer.items()}.items())
-        if login := self.logins.get(origin) or self.logins.get(
-            origin.replace("https:", "http:", 1)
-        ):
+        plain = origin.replace("https:", "http:", 1)
+        if login := self.logins.get(origin) or self.logins.get(plain):
             values.update(username=login[0], password=login[1] or values.get("password"))
         may_log_in = named or "username" in section
         entry = self.netrc.get(endpoint_of(origin + "/")[0]) if may_log_in else None
@@ -3258,9 +3273,9 @@ class Fetcher:
         wanted = kind if job.read >= level else None
         if status not in (200, 203):  # No other body is the whole file.
             job = job._replace(save=False)
-        page, saved = (
-            self.take_body(reply, job, kind, wanted) if wanted or job.save else (None, None)
-        )
+        page, saved = None, None
+        if wanted or job.save:
+            page, saved = self.take_body(reply, job, kind, wanted)
         covers = level - 1 if kind and not wanted else READ_ROBOTS
         condition = condition_of(reply) if self.options.state or self.mirror else None
         return Response(status, None, page, covers, condition=condition, saved=saved)
@@ -3271,9 +3286,8 @@ class Fetcher:
         """Return the page, if one is wanted, and the size of the file, if one is saved."""
         content_type, page, saved = reply.field("content-type"), None, None
         patient = job.save and kind not in PAGE_KINDS
-        body: Iterable[bytes] = body_of(
-            reply, patient, patient and job.url.endswith((".gz", ".tgz", ".svgz"))
-        )
+        is_archive = patient and job.url.endswith((".gz", ".tgz", ".svgz"))
+        body: Iterable[bytes] = body_of(reply, patient, is_archive)
         if kind == "untyped":
             head, rest = split_head(body, 512)
             body, kind = itertools.chain([head], rest), "html" if looks_like_html(head) else None
@@ -3300,7 +3314,7 @@ class Fetcher:
 HELPER_FLAG = "--serve-as-helper"
 MOST_HELPERS = 8
 WORTH_A_FORK = 48  # Jobs that wait.
-OVERDUE = 0.4
+OVERDUE = 0.4  # A batch that takes more seconds than this has stalled.
 
 
 class Progress(NamedTuple):
@@ -3546,9 +3560,7 @@ class Crew:
         number = next(self.numbers)
         self.batches[number] = batch
         # Spreading each host evenly keeps its connections few, since every worker has its own.
-        rivals = Counter(
-            other.worker for other in self.batches.values() if other.site == batch.site
-        )
+        rivals = Counter(b.worker for b in self.batches.values() if b.site == batch.site)
         batch.worker = min(self.loads, key=lambda worker: (rivals[worker], self.loads[worker]))
         self.loads[batch.worker] += 1
         batch.worker.submit(number, list(batch.jobs.values()))
@@ -3583,8 +3595,9 @@ class Crew:
     def unblock_overdue(self) -> None:
         cutoff = time.monotonic() - OVERDUE
         for number, batch in self.batches.items():
-            for worker in self.loads if batch.started < cutoff else ():
-                worker.unblock(number, batch.site)
+            if batch.started < cutoff:
+                for worker in {self.threads, *self.loads}:
+                    worker.unblock(number, batch.site)
 
     def close(self) -> None:
         workers: list[Worker] = [self.threads, *self.helpers]
@@ -3594,7 +3607,7 @@ class Crew:
 
 # == Politeness ====================================================================================
 
-NOT_TRIED = "not tried"
+GIVEN_UP = "its host was given up"
 FIRST_BACKOFF = 0.5
 LONGEST_PAUSE = 60.0
 BATCH_SECONDS = 0.04  # A fast host's jobs go out in batches that take about this long.
@@ -3602,7 +3615,9 @@ LARGEST_BATCH = 64
 # How many URLs may time out in a row before a host is down, by whether it has ever answered.
 SILENCES = {False: 16, True: 64}
 REFUSAL_PATIENCE = 12.0  # For a host that refuses several URLs and serves none.
-LONGEST_GAP = 4.0
+SHORTEST_GAP, LONGEST_GAP = 0.02, 4.0
+SLOWER, FASTER = 1.6, 0.85  # What a refusal and an answer do to the gap.
+VAIN_RETRIES, SLOW_ENOUGH = 6, 0.25  # So many failing at such a gap show that waiting is no cure.
 EXTRA_TRIES = 10  # For a host that has proved to be a rate limiter.
 
 
@@ -3628,7 +3643,7 @@ class Health:
         self.refused: set[str] = set()  # what has been refused,
         self.refusals: list[float] = []  # and when.
         self.gap = 0.0  # The pause between requests that this has taught us.
-        self.is_limiter: bool | None = None
+        self.is_limiter: bool | None = None  # None until there is evidence.
         self.vain_retries = 0  # Since one last succeeded.
 
     @property
@@ -3643,28 +3658,31 @@ class Health:
         often = len(self.refused) > 1 and len(refusals) > self.retries
         return "rate-limit" if often and refusals[-1] - refusals[0] > REFUSAL_PATIENCE else None
 
-    def served(self, was_refused: bool) -> None:
-        if was_refused:
+    def note_answer(self, after_refusal: bool) -> None:
+        if after_refusal:
             self.is_limiter, self.vain_retries = True, 0
-        elif self.vain_retries >= 6 and self.gap > 0.25:
-            self.is_limiter, self.gap = False, 0.0
-        self.has_answered, self.gap = True, self.gap * 0.85 * (self.gap > 0.005)
-        self.silent, self.refused, self.refusals = set(), set(), []
+        elif self.vain_retries >= VAIN_RETRIES and self.gap > SLOW_ENOUGH:
+            self.stop_waiting()
+        self.gap = self.gap * FASTER if self.gap > SHORTEST_GAP / 4 else 0.0
+        self.has_answered, self.silent, self.refused, self.refusals = True, set(), set(), []
 
-    def was_refused(self, key: str, response: Response, started: float, tries: int) -> None:
+    def note_refusal(self, key: str, response: Response, started: float, tries: int) -> None:
         self.silent.clear()
         self.refused.add(key)
-        self.vain_retries += tries > 1
+        if tries > 1:
+            self.vain_retries += 1
         suspect = response.status == 429 or len(self.refused) > 1
         slows = suspect if self.is_limiter is None else self.is_limiter
         is_news = not self.refusals or started >= self.refusals[-1]  # Else they were out together.
         if is_news and (slows or response.retry_after):
             self.refusals.append(time.monotonic())
         if is_news and slows and tries != 2:  # The first retry comes too soon to tell anything.
-            self.gap = min(max(1.6 * self.gap, 0.02), LONGEST_GAP)
+            self.gap = min(max(SLOWER * self.gap, SHORTEST_GAP), LONGEST_GAP)
         if self.hopeless and response.status == 503 and not response.retry_after:
-            # It never asked us to wait, and waiting has not helped: these URLs are failing.
-            self.is_limiter, self.gap, self.refusals = False, 0.0, []
+            self.stop_waiting()  # It never asked us to wait: these URLs are simply failing.
+
+    def stop_waiting(self) -> None:
+        self.is_limiter, self.gap, self.refusals = False, 0.0, []
 
 
 class Host:
@@ -3712,21 +3730,21 @@ class Host:
         return Batch(self.site, [self.jobs.popleft() for _ in range(count)])
 
     def observe(self, job: Job, response: Response, started: float, before: Attempt) -> None:
-        if response.error == "timeout":
+        if response.error == "timeout" and job.method == "GET":
             self.health.silent.add(job.key)
         elif response.refuses and not self.options.accepts(response.status or 0):
-            self.health.was_refused(job.key, response, started, before.tries + 1)
+            self.health.note_refusal(job.key, response, started, before.tries + 1)
             asked = response.retry_after if response.retry_after <= LONGEST_PAUSE else 0
             self.pause(max(asked, self.health.gap))
         elif response.status:
-            self.health.served(before.response.refuses)
+            self.health.note_answer(before.response.refuses)
 
     def tries_for(self, response: Response) -> int:
         accepted = self.options.accepts(response.status or 0)
         if not response.retryable or accepted or response.retry_after > LONGEST_PAUSE:
             return 1
         patient = self.options.retries and response.refuses and self.health.is_limiter
-        return 1 + self.options.retries + EXTRA_TRIES * bool(patient)
+        return 1 + self.options.retries + (EXTRA_TRIES if patient else 0)
 
 
 class Scheduler:
@@ -3736,7 +3754,8 @@ class Scheduler:
         self.access, self.free_lanes = access, access.options.threads
         self.hosts: dict[str, Host] = {}
         # Hosts take turns. One that has yet to answer gets a second lane only if no other wants it.
-        self.turns: tuple[OrderedDict[Host, None], ...] = OrderedDict(), OrderedDict()
+        self.first_turns: OrderedDict[Host, None] = OrderedDict()
+        self.spare_turns: OrderedDict[Host, None] = OrderedDict()
         self.timers: list[tuple[float, int, Host, Job | None]] = []
         self.order = itertools.count()
         self.attempts: dict[str, Attempt] = {}
@@ -3754,7 +3773,8 @@ class Scheduler:
         self.wake(host)
 
     def wake(self, host: Host) -> None:
-        self.turns[host.lanes > 0 and not host.health.has_answered][host] = None
+        doubtful = host.lanes and not host.health.has_answered
+        (self.spare_turns if doubtful else self.first_turns)[host] = None
 
     def set_timer(self, when: float, host: Host, job: Job | None = None) -> None:
         heapq.heappush(self.timers, (when, next(self.order), host, job))
@@ -3774,8 +3794,8 @@ class Scheduler:
                 host.resting -= 1
                 host.jobs.appendleft(job)
             self.wake(host)
-        while self.free_lanes and any(self.turns):
-            host, _ = (self.turns[0] or self.turns[1]).popitem(last=False)
+        while self.free_lanes and (turns := self.first_turns or self.spare_turns):
+            host, _ = turns.popitem(last=False)
             if host.given_up:
                 self.abandon(host)
             elif host.jobs and host.has_room and host.due <= time.monotonic():
@@ -3789,11 +3809,8 @@ class Scheduler:
     def abandon(self, host: Host) -> None:
         if not host.lanes:  # Else an answer may still come.
             host.abandoned = True
-            untried = Response(error=host.given_up, detail=NOT_TRIED, transient=True)
             for job in drained(host.jobs):
-                self.finished.append(
-                    (job, self.attempts.pop(job.key, Attempt(0, untried)).response)
-                )
+                self.finish(host, job)
             self.unpark(host)
 
     def unpark(self, host: Host) -> None:
@@ -3809,7 +3826,15 @@ class Scheduler:
             self.set_timer(time.monotonic() + FIRST_BACKOFF * 2**doublings, host, job)
             host.resting += 1
         else:
-            self.finished.append((job, self.attempts.pop(job.key).response))
+            self.finish(host, job)
+
+    def finish(self, host: Host, job: Job) -> None:
+        """A URL that never got its try, or its retries after a 503, is not known to be dead."""
+        tries, response = self.attempts.pop(job.key, Attempt())
+        cut_short = response.status == 503 and tries <= host.options.retries and host.given_up
+        if cut_short or not tries:
+            response = Response(error=host.given_up, detail=GIVEN_UP, transient=True)
+        self.finished.append((job, response))
 
     def take(self, batch: Batch, progress: Progress) -> None:
         host = self.hosts[batch.site]
@@ -3900,17 +3925,20 @@ class Store:
         self.asked_as = functools.cache(self.describe_asking)
         self.slow_digest = functools.cache(self.stretch)
         if os.path.exists(path) and os.path.getsize(path) % 512:  # SQLite would take over 1 byte.
-            raise UsageError(f"{path} is not a linkcheck state file")
+            raise self.not_ours()
         with self.failing():
             self.db = sqlite3.connect(os.path.abspath(path), timeout=0.5, isolation_level=None)
         try:
             self.claim()
-            self.run = self.choose_run()
+            self.run, self.started = self.choose_run()
             self.prune()
             self.commit()
         except BaseException:
             self.db.close()
             raise
+
+    def not_ours(self) -> UsageError:
+        return UsageError(f"{self.path} is not a linkcheck state file")
 
     @contextlib.contextmanager
     def failing(self) -> Iterator[None]:
@@ -3920,7 +3948,7 @@ class Store:
             if "locked" in str(error):
                 raise UsageError(f"{self.path} is in use by another run") from None
             if "not a database" in str(error):
-                raise UsageError(f"{self.path} is not a linkcheck state file") from None
+                raise self.not_ours() from None
             raise UsageError(f"cannot use the state file {self.path}: {error}") from None
 
     def query(self, statement: str, *values: object) -> list[Any]:
@@ -3937,18 +3965,20 @@ class Store:
             with self.failing():
                 self.db.executescript(SCHEMA + "BEGIN;")
         elif owner != APPLICATION_ID:
-            raise UsageError(f"{self.path} is not a linkcheck state file")
+            raise self.not_ours()
         elif version > STORE_VERSION:
             raise UsageError(f"{self.path} comes from a newer linkcheck (format {version})")
         [(self.salt,)] = self.query("SELECT value FROM salt")
 
-    def choose_run(self) -> int:
-        last = "SELECT id, total FROM runs WHERE targets = ? ORDER BY id DESC LIMIT 1"
-        for run, total in self.query(last, self.targets):
-            if total is None and self.setup.options.resume:
-                return int(run)
-        self.query("INSERT INTO runs (targets, started) VALUES (?, ?)", self.targets, time.time())
-        return int(self.query(last, self.targets)[0][0])
+    def choose_run(self) -> tuple[int, float]:
+        """Return the number of the run to go on with, or of a new one, and when it began."""
+        last = "SELECT id, started, total FROM runs WHERE targets = ? ORDER BY id DESC LIMIT 1"
+        unfinished = any(total is None for *_, total in self.query(last, self.targets))
+        if not (unfinished and self.setup.options.resume):
+            insert = "INSERT INTO runs (targets, started) VALUES (?, ?)"
+            self.query(insert, self.targets, time.time())
+        [(run, started, _)] = self.query(last, self.targets)
+        return run, started
 
     def commit(self) -> None:
         self.query("COMMIT")
@@ -3964,10 +3994,8 @@ class Store:
 
     def describe_asking(self, origin: str, cookie: str) -> str:
         """Digest all that could change an origin's answers. Secrets cannot be read back from it."""
-        options, headers = (
-            self.setup.access.options_for(origin),
-            self.setup.access.headers_for(origin),
-        )
+        options = self.setup.access.options_for(origin)
+        headers = self.setup.access.headers_for(origin)
         del headers["Host"]
         settings = [getattr(options, name) for name in (*SHAPING_OPTIONS, *TRUST_OPTIONS)]
         if options.mirror and options.state:  # One state may serve several mirrors.
@@ -3979,7 +4007,7 @@ class Store:
         rounds = 100_000 if secret else 1
         return hashlib.pbkdf2_hmac("sha256", as_typed(text), self.salt, rounds).hex()[:16]
 
-    def recall(self, job: Job, external: bool) -> Response | Job:
+    def recall(self, job: Job, may_be_cached: bool) -> Response | Job:
         """Return the stored answer if it can stand, or else the job that will get a new one."""
         if not is_storable(job):
             return job
@@ -3993,9 +4021,10 @@ class Store:
             if job.save and mirror and status < 300 and not mirror.holds(job.url, response.saved):
                 break
             young = 0 <= time.time() - checked < self.setup.options.cache_max_age
-            if run == self.run or (external and young and status < 400):
+            current = run == self.run and checked >= self.started
+            if current or (may_be_cached and young and status < 400):
                 self.query("UPDATE facts SET run = ? WHERE key = ?", self.run, job.key)
-                return response._replace(page=self.load_page(job.key))
+                return response._replace(page=self.load_page(job.key), cached=not current)
             if response.condition:
                 self.stale[job.key] = response
                 return job._replace(condition=response.condition)
@@ -4031,11 +4060,6 @@ class Store:
             return Page(kind, links, places, markup, anchors, **fields)
         return None
 
-    def distrust(self, keys: Iterable[str]) -> None:
-        """Keep the hops that led to a failure from being taken as young successes."""
-        for key in keys:
-            self.query("UPDATE facts SET checked = 0 WHERE key = ?", key)
-
     def past_problems(self) -> list[Problem]:
         select = f"SELECT {', '.join(Problem._fields)} FROM problems WHERE targets = ?"
         return [Problem(*row) for row in self.query(select, self.targets)]
@@ -4065,6 +4089,10 @@ class Store:
         unused = "FROM facts WHERE run NOT IN (SELECT id FROM runs)"
         self.query(f"DELETE FROM pages WHERE key IN (SELECT key {unused})")
         self.query(f"DELETE {unused}")
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(as_typed(text)).hexdigest()[:16]
 
 
 def is_storable(job: Job) -> bool:
@@ -4104,7 +4132,7 @@ class Scope:
 
     def __init__(self, setup: Setup) -> None:
         self.options, self.tree, self.shown = setup.options, setup.tree, setup.tree.shown
-        self.access, self.accepted = setup.access, setup.access.accepted
+        self.access = setup.access
         self.sites = {site_of(origin) for origin in setup.access.start_origins}
         self.ignored = [Prefix(typed, "--ignore") for typed in self.options.ignore]
         self.within = Prefix(self.options.within, "--within") if self.options.within else None
@@ -4117,9 +4145,8 @@ class Scope:
         self.is_internal.cache_clear()
 
     def has_site_of(self, url: str) -> bool:
-        if url.startswith(("/", UNROOTED)) or site_of(url) in self.sites:
-            return True
-        return bool(self.accepted) and not self.accepted.isdisjoint(host_names(url))
+        on_disk = url.startswith(("/", UNROOTED))
+        return on_disk or site_of(url) in self.sites or self.access.accepts(url)
 
     def policy(self, url: str) -> str:
         return self.options.internal if self.is_internal(url) else self.options.external
@@ -4187,7 +4214,7 @@ class Chain(NamedTuple):
     end: str
     response: Response  # At the end.
     redirects: Sequence[Redirect] = ()
-    keys: Sequence[str] = ()  # Of the jobs on the way.
+    cached: Sequence[str] = ()  # The keys of the hops that only an earlier run has asked.
     skipped: str | None = None  # Why the end was not requested.
     keeps_fragment: bool = True  # A Location with a fragment of its own replaces the link's.
 
@@ -4222,9 +4249,18 @@ class Result:
             self._locate()
         return self._sources or []
 
+    @sources.setter
+    def sources(self, sources: list[Source]) -> None:
+        self._sources = sources
+
     @property
     def is_problem(self) -> bool:
         return self.verdict in ("broken", "unverified")
+
+    @property
+    def needs_attention(self) -> bool:
+        """A permanent redirect is no problem, but can fail a run."""
+        return self.fails or self.is_problem
 
     @property
     def has_moved(self) -> bool:
@@ -4346,12 +4382,12 @@ class Requests:
     """The answers so far, and which visits wait for which."""
 
     def __init__(self, setup: Setup, store: Store | None) -> None:
-        self.store, self.room, self.resumes = store, setup.options.max_urls, setup.options.resume
-        self.scheduler = Scheduler(setup.access)
+        self.options, self.store, self.scheduler = setup.options, store, Scheduler(setup.access)
         self.responses: dict[str, Response] = {}
         self.waiting: dict[str, list[Visit]] = {}
         self.pending: set[str] = set()
-        self.overflowed = False
+        self.doubted: set[str] = set()
+        self.room, self.overflowed = self.options.max_urls, False
 
     def answer(self, job: Job, visit: Visit, external: bool) -> Response | None:
         """Return the answer to a job if it is known. Otherwise the visit is woken when it is."""
@@ -4362,27 +4398,33 @@ class Requests:
             if not known and self.room <= 0:
                 self.overflowed = True
                 return None
-            self.room -= not known
+            may_be_cached = external and job.key not in self.doubted
+            recalled = self.store.recall(job, may_be_cached) if self.store else job
+            # What a resumed run replays is free, so that the same limit lets it go further.
+            if not known and (isinstance(recalled, Job) or not self.options.resume):
+                self.room -= 1
+            if isinstance(recalled, Response):
+                self.responses[job.key] = recalled
+                return recalled
             self.pending.add(job.key)
-            recalled = self.store.recall(job, external) if self.store else job
-            if isinstance(recalled, Job):
-                self.scheduler.add(recalled)
-            else:
-                self.room += self.resumes  # So that the same limit lets a run go further.
-                self.scheduler.finished.append((job._replace(method=""), recalled))
+            self.scheduler.add(recalled)
         self.waiting.setdefault(job.key, []).append(visit)
         return None
 
+    def doubt(self, keys: Iterable[str]) -> None:
+        """Have these cached answers asked for anew."""
+        for key in set(keys) - self.doubted:
+            self.doubted.add(key)
+            del self.responses[key]
+
     def arrivals(self) -> Iterator[Visit]:
         """File the new answers, and yield the visits that waited for them."""
-        for job, response in drained(self.scheduler.finished):
-            if self.store and job.method:  # Else it came from the store.
-                response = self.store.remember(job, response)
+        for job, answer in drained(self.scheduler.finished):
+            response = self.store.remember(job, answer) if self.store else answer
             self.pending.remove(job.key)
             self.responses[job.key] = response
             # Reading this body later may fail, and then those who did not need it must hear too.
-            final = response.covers == READ_ROBOTS
-            yield from self.waiting.pop(job.key) if final else self.waiting[job.key]
+            yield from self.waiting.pop(job.key) if response.is_final else self.waiting[job.key]
 
 
 class Navigator:
@@ -4402,6 +4444,7 @@ class Navigator:
         redirects: list[Redirect] = []
         keys: list[str] = []
         cookies: list[Cookie] = []
+        cached: tuple[str, ...] = ()
         while True:
             skipped = self.skip_reason(visit, url)
             allowed = bool(skipped) or self.robots_allow(visit, url)
@@ -4410,19 +4453,20 @@ class Navigator:
             if not allowed and (self.scope.is_internal(url) or not visit.roles & VOUCHED):
                 skipped = "robots"
             if skipped or url.startswith(MALFORMED):
-                return Chain(url, UNASKED if skipped else BAD_URL, redirects or (), keys, skipped)
+                return Chain(url, UNASKED if skipped else BAD_URL, redirects or (), cached, skipped)
             job = self.job_for(visit, url, cookies, allowed)
             if job.key in keys or len(redirects) > self.options.max_redirects:
                 detail = "" if job.key in keys else "more hops than --max-redirects"
-                return Chain(url, Response(error="redirect-loop", detail=detail), redirects, keys)
+                return Chain(url, Response(error="redirect-loop", detail=detail), redirects, cached)
             external = not (visit.roles & START or self.scope.is_internal(url))
             if not (answer := self.requests.answer(job, visit, external)):
                 return None
             keys.append(job.key)
+            cached += (job.key,) if answer.cached else ()
             redirected = answer.status in REDIRECTS
             if not answer.location or (redirected and self.ends_redirects(visit)):
                 answer = answer if allowed else answer._replace(page=None, covers=READ_ROBOTS)
-                return Chain(url, answer, redirects or (), keys, None, keeps_fragment)
+                return Chain(url, answer, redirects or (), cached, None, keeps_fragment)
             cookies += cookies_set(answer.cookies, url)
             url, mark, _ = answer.location.partition("#")
             keeps_fragment &= not mark
@@ -4473,9 +4517,9 @@ class Navigator:
         cookie = cookie_header([*self.cookies, *cookies], url) if self.cookies or cookies else ""
         if cookies and cookie != cookie_header(self.cookies, url):
             key += "\n" + cookie  # With a new cookie, the same URL is a new question and no loop.
-        save = bool(self.mirror) and url[0] == "h" and not roles & (ROBOTS | GUESS)
+        save = bool(self.mirror) and url.startswith(WEB) and not roles & ROBOTS
         save = save and bool(roles & START or (scope.is_internal(url) and scope.is_within(url)))
-        head = self.options.method == "head" and not (read or save) and url[0] == "h"
+        head = self.options.method == "head" and not (read or save) and url.startswith(WEB)
         return Job(key, url, read, "HEAD" if head else "GET", save, cookie)
 
     def read_level(self, visit: Visit, url: str) -> int:
@@ -4500,8 +4544,9 @@ class Crawler:
         self.navigator = Navigator(setup, self.scope, self.requests)
         self.visits: dict[str, Visit] = {}
         self.todo: deque[Visit] = deque()
-        # The least depth of each link, fragment and all: on other pages, and on internal ones.
-        self.depths: tuple[dict[str, int], dict[str, int]] = {}, {}
+        # The least depth of each link, fragment and all, on internal pages and on others.
+        self.depths_at_home: dict[str, int] = {}
+        self.depths_abroad: dict[str, int] = {}
         self.pages: dict[str, Page] = {}  # Those whose links were taken.
         self.page_depths: dict[str, int] = {}
         self.missing_anchors: dict[str, Result] = {}
@@ -4541,8 +4586,8 @@ class Crawler:
             self.stopped = f"stopped at {self.options.max_urls:,} URLs, the --max-urls"
 
     def log_requests(self, batch: Batch, progress: Progress) -> None:
-        for key, response in progress.answers if self.log.isEnabledFor(logging.DEBUG) else ():
-            if response:
+        for key, response in progress.answers:
+            if response and self.options.verbose > 1:
                 job, outcome = batch.jobs[key], response.status or response.error
                 self.log.debug("%s %s: %s", job.method, self.shown(job.url), outcome)
 
@@ -4566,11 +4611,13 @@ class Crawler:
         tree = self.setup.tree
         for link in tree.start_files():
             chosen = self.scope.is_within(link) and not self.scope.is_excluded(link)
-            self.add(link, 0, VOUCHED | START * (chosen or link in tree.targets))
+            self.add(link, 0, VOUCHED | START if chosen or link in tree.targets else VOUCHED)
         if not any(visit.roles & START for visit in self.visits.values()):
             raise UsageError("nothing to check: every file is excluded")
-        for directory in tree.directories if self.options.sitemap else ():
-            self.todo.append(Visit(directory + "sitemap.xml", 0, SITEMAP | GUESS))
+        if self.options.sitemap:
+            self.todo += [
+                Visit(top + "sitemap.xml", 0, SITEMAP | GUESS) for top in tree.directories
+            ]
 
     def add(self, link: str, depth: int, roles: int) -> None:
         url, _, fragment = link.partition("#")
@@ -4621,25 +4668,39 @@ class Crawler:
 
     def settle(self, visit: Visit, chain: Chain) -> None:
         """Judge a visit whose chain is known, and go on from its page."""
-        if visit in self.unsettled_starts and not (
-            chain.skipped or ends_at_sign_in(visit.url, chain) or chain.end[0] == MALFORMED
-        ):
-            self.scope.add_site(chain.end)
-            if chain.response.page:  # Its links to itself must not lose the cookies that led to it.
-                self.requests.responses.setdefault(chain.end, chain.response)
-        verdict, reason = judge(visit.url, chain, self.scope)
-        page = chain.response.page if verdict == "ok" else None
-        is_page = verdict == "ok" and (page or chain.response.covers == READ_NOTHING)
-        trapped = is_page and not visit.roles & START and is_trap(chain.end)
-        if trapped and self.expands(visit, chain):
-            verdict, reason, page = "unverified", "trap", None
+        if visit in self.unsettled_starts:
+            self.adopt_site(visit, chain)
         visit.chain, visit.under_way = chain, False
+        verdict, reason = self.verdict_of(visit, chain)
+        if chain.cached and verdict in ("broken", "unverified"):
+            self.ask_again(visit, chain)
+            return
         if not visit.result or visit.result.reason != reason:
             visit.result = self.publish(visit, visit.url, verdict, reason)
         if self.unsettled_starts:
             self.hold(visit)
-        elif page:
-            self.use_page(visit, chain, page)
+        elif verdict == "ok" and chain.response.page:
+            self.use_page(visit, chain, chain.response.page)
+
+    def adopt_site(self, visit: Visit, chain: Chain) -> None:
+        """Make internal the site that a start URL has led to."""
+        if chain.skipped or chain.end.startswith(MALFORMED) or ends_at_sign_in(visit.url, chain):
+            return
+        self.scope.add_site(chain.end)
+        if chain.response.page:  # Its links to itself must not lose the cookies that led to it.
+            self.requests.responses.setdefault(chain.end, chain.response)
+
+    def verdict_of(self, visit: Visit, chain: Chain) -> tuple[str, str | None]:
+        verdict, reason = judge(visit.url, chain, self.scope)
+        is_page = verdict == "ok" and chain.response.is_page and not visit.roles & START
+        trapped = is_page and is_trap(chain.end) and self.expands(visit, chain)
+        return ("unverified", "trap") if trapped else (verdict, reason)
+
+    def ask_again(self, visit: Visit, chain: Chain) -> None:
+        """No problem may rest on what only an earlier run was told."""
+        self.requests.doubt(chain.cached)
+        visit.page, visit.under_way = None, True
+        self.todo.append(visit)
 
     def hold(self, visit: Visit) -> None:
         self.held.append(visit)
@@ -4661,39 +4722,40 @@ class Crawler:
         result.fails = fails(result, self.options.fail_on)
         if result.is_problem:
             self.log.warning("%s %s", result.label, result.url)
-            if self.store:
-                self.store.distrust(visit.chain.keys)
         self.watcher.found(result)
         return result
 
     def use_page(self, visit: Visit, chain: Chain, page: Page) -> None:
         if not visit.page and chain.keeps_fragment and self.scope.checks_anchors(chain.end):
-            visit.page = page
-            for fragment in visit.fragments:
+            visit.page, fragments, visit.fragments = page, visit.fragments, []
+            for fragment in fragments:
                 if fragment not in page.anchors:
                     self.check_anchor(visit, fragment)
-            visit.fragments.clear()
         if visit.depth < self.page_depths.get(chain.end, FAR) and self.expands(visit, chain):
             self.expand(chain.end, page, visit.depth)
 
     def check_anchor(self, visit: Visit, fragment: str) -> None:
         link = f"{visit.url}#{fragment}"
-        if visit.page and link not in self.missing_anchors and lacks_anchor(visit.page, fragment):
-            verdict = (
-                ("skipped", "excluded") if self.scope.is_excluded(link) else ("broken", "anchor")
-            )
-            self.missing_anchors[link] = self.publish(visit, link, *verdict)
+        if link in self.missing_anchors or (visit.page and not lacks_anchor(visit.page, fragment)):
+            return
+        if visit.page and visit.chain and visit.chain.cached:
+            self.ask_again(visit, visit.chain)
+        if not visit.page:
+            visit.fragments.append(fragment)
+            visit.roles |= ANCHORED
+        elif self.scope.is_excluded(link):
+            self.missing_anchors[link] = self.publish(visit, link, "skipped", "excluded")
+        else:
+            self.missing_anchors[link] = self.publish(visit, link, "broken", "anchor")
 
     def expands(self, visit: Visit, chain: Chain) -> bool:
         """Say whether the links at the end of a chain are to be checked."""
         kind, roles = chain.response.page and chain.response.page.kind, visit.roles
         if kind in SITEMAP_KINDS or roles & START:
             return bool(roles & (START | SITEMAP))
-        if (roles & SHEET and kind == "css") or (
-            roles & LISTED and self.scope.is_within(chain.end)
-        ):
+        if roles & LISTED and self.scope.is_within(chain.end):
             return True
-        return self.scope.follows(chain.end, visit.depth)
+        return bool(roles & SHEET and kind == "css") or self.scope.follows(chain.end, visit.depth)
 
     def expand(self, url: str, page: Page, depth: int) -> None:
         if url not in self.pages and self.log.isEnabledFor(logging.INFO):
@@ -4701,11 +4763,11 @@ class Crawler:
         self.pages[url], self.page_depths[url] = page, depth
         if page.kind in (*SITEMAP_KINDS, "robots"):
             for link in page.links:
-                self.depths[True][link] = 0
+                self.depths_at_home[link] = 0
                 self.add(link, 0, VOUCHED | (LISTED if page.kind == "urlset" else SITEMAP))
             return
         internal, depth = self.scope.is_internal(url), depth + 1
-        depths, roles = self.depths[internal], VOUCHED * internal
+        depths, roles = (self.depths_at_home, VOUCHED) if internal else (self.depths_abroad, 0)
         for link in page.links:
             if depth < depths.get(link, FAR):
                 depths[link] = depth
@@ -4721,7 +4783,8 @@ class Findings:
     """What a crawl found, read off its state once it has ended."""
 
     def __init__(self, crawler: Crawler) -> None:
-        self.visits, self.pages, self.depths = crawler.visits, crawler.pages, crawler.depths
+        self.visits, self.pages = crawler.visits, crawler.pages
+        self.depths = crawler.depths_at_home, crawler.depths_abroad
         self.options, self.scope, self.tree = crawler.options, crawler.scope, crawler.setup.tree
         self.stopped, self.barred = crawler.stopped, crawler.navigator.barred
         self.missing_sitemaps = crawler.missing_sitemaps
@@ -4733,11 +4796,11 @@ class Findings:
                 self.admit(visit.result, visit.depth)
         self.unchecked = sum(not visit.result for visit in self.visits.values())
         for link, result in crawler.missing_anchors.items():
-            self.admit(result, min(depths.get(link, FAR) for depths in self.depths) % FAR)
+            self.admit(result, min((d[link] for d in self.depths if link in d), default=0))
         self.results.sort(key=lambda result: result.url)
         if self.options.strict:
             self.condemn_padded()
-        self.locate([result for result in self.results if result.is_problem or result.fails])
+        self.locate([result for result in self.results if result.needs_attention])
 
     def has_twin(self, visit: Visit) -> bool:
         """A directory that both Markdown and HTML link to has one result: the stricter."""
@@ -4755,31 +4818,49 @@ class Findings:
             links = page.links if page.padded else []
             for result in (self.visit_of(links[n]).result for n in page.padded):
                 if result and result.verdict in ("ok", "unverified"):
+                    # The fault is the link's, even where it leads to a start page.
+                    result.start = result.start and result.verdict != "ok"
                     result.verdict, result.reason = "broken", "whitespace"
                     result.fails = fails(result, self.options.fail_on)
 
     def locate(self, results: Iterable[Result]) -> None:
         """Give these results their sources, in one pass over the pages."""
         wanted = {result.link: result for result in results if result._sources is None}
-        found: dict[str, list[Source]] = {link: [] for link in wanted}
-        # A URL's result has the occurrences with any fragment, and an anchor's only its own.
-        owners = {
-            link: [key for key in {link, url} if key in wanted]
-            for link in (itertools.chain(*self.depths) if wanted else ())
-            if (url := link.partition("#")[0]) in wanted or link in wanted
-        }
-        for url, page in self.pages.items() if owners else ():
-            links, padded = page.links, set(page.padded)
-            if hits := list(itertools.compress(itertools.count(), map(owners.get, links))):
-                for n, source in zip(hits, sources_on(page, self.tree.shown_page(url), hits)):
-                    for key in owners[links[n]]:
-                        if n in padded or wanted[key].reason != "whitespace":
-                            found[key].append(source)
-        for link, sources in found.items():
-            wanted[link]._sources = sorted(sources)
+        if not wanted:
+            return
+        found: dict[Result, list[Source]] = {result: [] for result in wanted.values()}
+        owners = self.owners_among(wanted)
+        for url, page in self.pages.items():
+            for result, source in self.occurrences_on(url, page, owners):
+                found[result].append(source)
+        for result, sources in found.items():
+            result.sources = sorted(sources)
+
+    def owners_among(self, wanted: dict[str, Result]) -> dict[str, list[Result]]:
+        """A URL's result has the occurrences with any fragment, and an anchor's only its own."""
+        owners = {}
+        for link in itertools.chain(*self.depths):
+            url = link.partition("#")[0]
+            if url in wanted or link in wanted:
+                owners[link] = [wanted[key] for key in {link, url} if key in wanted]
+        return owners
+
+    def occurrences_on(
+        self, url: str, page: Page, owners: dict[str, list[Result]]
+    ) -> Iterator[tuple[Result, Source]]:
+        links, padded = page.links, set(page.padded)
+        hits = [n for n, link in enumerate(links) if link in owners]
+        if not hits:
+            return
+        for n, source in zip(hits, sources_on(page, self.tree.shown_page(url), hits)):
+            for result in owners[links[n]]:
+                if n in padded or result.reason != "whitespace":
+                    yield result, source
 
     def orphans(self) -> list[str]:
         """Return the pages that a sitemap lists and no other page links to."""
+        if self.stopped:  # Their links may be on the pages that were not reached.
+            return []
         ends = {url: visit.chain.end for url, visit in self.visits.items() if visit.chain}
         linked = {ends.get(url) for url, visit in self.visits.items() if visit.roles & START}
         for url, page in self.pages.items():
@@ -4791,7 +4872,7 @@ class Findings:
     def unfollowed(self) -> int:
         """Count the internal pages that are alive but whose links were not taken."""
         chains = (v.chain for v in self.visits.values() if v.result and v.result.verdict == "ok")
-        pages = {c.end for c in chains if c and (c.response.page or not c.response.covers)}
+        pages = {c.end for c in chains if c and c.response.is_page}
         return sum(map(self.scope.is_internal, pages - self.pages.keys()))
 
     def unread_seeds(self) -> list[str]:
@@ -4830,21 +4911,21 @@ class Baseline:
         self.path = path
         self.entries: dict[Entry, tuple[list[str], str]] = {}  # The comments above and beside.
         self.header: list[str] = []
-        self.footer: list[str] = []
+        self.comments: list[str] = []  # Those that no entry has followed yet.
         if must_exist or os.path.isfile(path):
             for number, line in enumerate(read_text(path, "baseline").split("\n"), 1):
                 self.take_line(line.strip(), number)
 
     def take_line(self, line: str, number: int) -> None:
         if line.startswith("#") and line != BASELINE_HEADER:
-            self.footer.append(line)
+            self.comments.append(line)
         elif not line or line == BASELINE_HEADER:
             if not self.entries:  # Comments that stand apart at the top are about the whole file.
-                self.header, self.footer = self.header + self.footer, []
+                self.header, self.comments = self.header + self.comments, []
         elif entry := re.fullmatch(r"(\S*[/.]\S*)\s+([^\s#]\S*)(\s+#.*)?", line):
             above, beside = self.entries.get((entry[1], entry[2]), ([], ""))
-            self.entries[entry[1], entry[2]] = above + self.footer, beside + (entry[3] or "")
-            self.footer = []
+            self.entries[entry[1], entry[2]] = above + self.comments, beside + (entry[3] or "")
+            self.comments = []
         else:
             raise UsageError(f"{self.path}:{number}: expected a page and a link, as in a baseline")
 
@@ -4853,19 +4934,22 @@ class Baseline:
         unused, keys = set(self.entries), BaselineKeys(findings)
         for result, entries in keys.of_problems():
             unused.difference_update(entries)
-            result._sources = [s for s, e in zip(result.sources, entries) if e not in self.entries]
-            if entries and not result.sources:
+            result.sources = [s for s, e in zip(result.sources, entries) if e not in self.entries]
+            if not result.sources:
                 result.verdict, result.reason, result.fails = "skipped", "baseline", False
         return len(unused - keys.out_of_sight(unused))
 
     def write(self, findings: Findings) -> int:
+        """List the problems, which then fail no more, and return how many entries there are."""
         keys = BaselineKeys(findings)
         entries = keys.out_of_sight(self.entries).union(*(e for _, e in keys.of_problems()))
         lines = [BASELINE_HEADER, *self.header, ""]
         for entry in sorted(entries):
             above, beside = self.entries.get(entry, ([], ""))
             lines += [*above, " ".join(entry) + beside]
-        write_whole(self.path, "\n".join([*lines, *self.footer, ""]).encode())
+        write_whole(self.path, "\n".join([*lines, *self.comments, ""]).encode())
+        for result, _ in keys.of_problems():
+            result.fails = False
         return len(entries)
 
 
@@ -4876,23 +4960,26 @@ class BaselineKeys:
         self.findings, first = findings, next(iter(findings.visits.values()))
         self.home = {site_of(first.url), site_of(first.chain.end if first.chain else "")} - {""}
         self.here = one_word(os.getcwd().replace(os.sep, "/"))
-        self.page_key = functools.cache(lambda page: self.key(one_word(page), page[:8]))
+        self.page_key = functools.cache(self.key_of_page)
 
-    def key(self, shown: str, link: str) -> str:
-        if link.startswith(WEB):
-            return path_of(shown) if site_of(shown) in self.home else shown
+    def web_key(self, url: str) -> str:
+        return path_of(url) if site_of(url) in self.home else url
+
+    def file_key(self, shown: str) -> str:
         path, mark, fragment = shown.partition("#")
-        absolute = "/" + (path if os.path.isabs(path) else f"{self.here}/{path}")
-        return (
-            posixpath.relpath(absolute, "/" + self.here) + "/" * (path[-1] == "/") + mark + fragment
-        )
+        absolute = path if os.path.isabs(path) else f"{self.here}/{path}"
+        relative = posixpath.relpath("/" + absolute, "/" + self.here)
+        return relative + ("/" if path.endswith("/") else "") + mark + fragment
+
+    def key_of_page(self, page: str) -> str:
+        return self.web_key(page) if page.startswith(WEB) else self.file_key(one_word(page))
 
     def of_problems(self) -> Iterator[tuple[Result, list[Entry]]]:
-        """Yield each result that a baseline could excuse, with an entry for each of its sources."""
+        """Yield each result that a baseline can excuse, with an entry for each of its sources."""
         for result in self.findings.results:
-            if (result.is_problem or result.fails) and not result.start:
-                resolved = result.link.startswith((*WEB, "/"))
-                link = self.key(result.url, result.link) if resolved else result.url
+            if result.needs_attention and result.sources and not result.start:
+                key = self.file_key if result.link.startswith("/") else self.web_key
+                link = result.url if result.link.startswith(MALFORMED) else key(result.url)
                 yield result, [(self.page_key(source.page), link) for source in result.sources]
 
     def out_of_sight(self, entries: Iterable[Entry]) -> set[Entry]:
@@ -5057,7 +5144,7 @@ class Hinter:
     def would_work(self, found: str, dead: str) -> bool:
         if not found.startswith("/"):
             return True
-        site = next(filter(dead.startswith, self.tree.directories), "")
+        site = self.tree.target_above(dead) or ""
         with contextlib.suppress(OSError):
             return found.startswith(site) and bool(self.tree.locate(found))
         return False
@@ -5068,7 +5155,7 @@ class Hinter:
         return namesakes[0] if len(namesakes) == 1 and not generic else None
 
     def root_hint(self, link: str) -> str | None:
-        root = self.tree.root or next(filter(link.startswith, self.tree.directories), None)
+        root = self.tree.root or self.tree.target_above(link)
         if not root:
             return None
         path, namesakes = link[len(root) - 1 :], self.by_name.get(namesake_key(link), ())
@@ -5103,6 +5190,10 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count} {noun if count == 1 else plural or noun + 's'}"
 
 
+def first_of(names: Sequence[str]) -> str:
+    return printable(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
 class Report:
     """The outcome of a run. Every format is a function of this, and it alone says pass or fail."""
 
@@ -5110,11 +5201,10 @@ class Report:
         self._findings, self.options = findings, findings.options
         self.targets, self.seconds = targets, seconds
         self.results = findings.results
-        self.complete = not findings.stopped
         self.orphans = findings.orphans() if self.options.sitemap else None
         self.fixed: list[str] | None = None
         self.trend: list[PastRun] = []
-        self.problems = [result for result in self.results if result.is_problem or result.fails]
+        self.problems = [result for result in self.results if result.needs_attention]
 
     def __repr__(self) -> str:
         return f"<Report {self.summary}>"
@@ -5140,9 +5230,13 @@ class Report:
         for result in self.results:
             if result.start and result.verdict in ("unverified", "skipped"):
                 return f"the start URL {result.url} is {result.verdict} ({result.reason})"
-            if result.internal and (result.reason, result.detail) == ("rate-limit", NOT_TRIED):
-                return f"{site_of(result.link)} kept refusing requests; try --delay"
+            if result.detail == GIVEN_UP and result.internal and not result.redirects:
+                return f"gave up on {site_of(result.link)} ({result.reason}: {remedy_for(result)})"
         return self._findings.barred
+
+    @property
+    def complete(self) -> bool:
+        return not self.shortfall
 
     @property
     def exit_status(self) -> int:
@@ -5167,9 +5261,8 @@ class Report:
 
     def listed(self) -> list[Result]:
         """Return the results that --report-type asks for."""
-        return {"all": self.results, "errors": self.problems, "summary": []}[
-            self.options.report_type
-        ]
+        by_type = {"all": self.results, "errors": self.problems, "summary": []}
+        return by_type[self.options.report_type]
 
     def with_sources(self, results: list[Result]) -> list[Result]:
         self._findings.locate(results)
@@ -5207,8 +5300,9 @@ class Report:
             remedy = ", ".join(name for name, given in limits.items() if given) or "-r"
             yield f"{counted(unfollowed, 'page')} not followed ({remedy})"
         if unread := self._findings.unread_seeds():
-            others = f" and {len(unread) - 1} more" * (len(unread) > 1)
-            yield f"no page or XML sitemap to read at {unread[0]}{others}"
+            yield f"no page or XML sitemap to read at {first_of(unread)}"
+        if self.orphans and self._findings.has_blind_spots:
+            yield "the orphans may be linked from pages that could not be read"
         yield from (f"no sitemap at {url}" for url in sorted(self._findings.missing_sitemaps))
         yield from self._findings.notes
 
@@ -5223,10 +5317,10 @@ def remedy_for(result: Result) -> str:
 
 # == History =======================================================================================
 
-# The options that decide which links a run meets.
+# With the patterns, these options decide which links a run meets.
 REACH_OPTIONS = (
-    "internal", "external", "depth", "accepted_hosts", "within", "ignore", "exclude", "include",
-    "types", "anchors", "strict", "sitemap", "robots", "no_redirects", "root", "site_url",
+    "internal", "external", "depth", "accepted_hosts", "within", "ignore", "types",
+    "anchors", "strict", "sitemap", "robots", "no_redirects", "root", "site_url",
 )  # fmt: skip
 
 
@@ -5240,39 +5334,49 @@ class History:
     def __init__(self, store: Store, findings: Findings, report: Report) -> None:
         self.store, self.findings, self.report = store, findings, report
         settings = [getattr(report.options, name) for name in REACH_OPTIONS]
-        self.reach = hashlib.sha256(as_typed(repr(settings))).hexdigest()[:16]
+        patterns = [list(map(as_text, p)) for p in (report.options.exclude, report.options.include)]
+        self.reach = digest(repr((settings, patterns)))
         counts = (report.summary[name] for name in ("total", "broken", "unverified"))
         self.run = PastRun(time.time(), *counts)
         self.problems: list[Problem] = []
 
     def annotate(self) -> None:
         report, past = self.report, {p.link: p for p in self.store.past_problems()}
-        for result in report.problems:
-            before = past.pop(result.link, None)
-            if before and result.verdict == "broken" != before.verdict:
-                before = None  # It was only in doubt, so its death is news.
-            result.new = not before
-            result.since = before.since if before else timestamp(self.run.started)
-            pages = "\n".join({source.page for source in result.sources})
-            names = result.url, result.link, before.verdict if before else result.verdict
-            self.problems.append(Problem(*names, result.since, self.run.started, self.reach, pages))
-        fixed = {link for link, problem in past.items() if self.is_fixed(problem)}
-        self.problems += [problem for link, problem in past.items() if link not in fixed]
-        report.fixed = sorted(past[link].url for link in fixed)
+        self.problems = [
+            self.date(result, past.pop(result.link, None)) for result in report.problems
+        ]
+        # A problem that this run could not have seen is neither fixed nor forgotten.
+        fixed = {p for p in past.values() if self.works_again(p) or self.was_removed(p)}
+        self.problems += [problem for problem in past.values() if problem not in fixed]
+        report.fixed = sorted(problem.url for problem in fixed)
         report.trend = [*self.store.past_runs(), self.run][-RUNS_KEPT:]
 
-    def is_fixed(self, problem: Problem) -> bool:
-        """A problem that this run could not have seen is neither fixed nor forgotten."""
+    def date(self, result: Result, before: Problem | None) -> Problem:
+        """Mark a result as new or old, and return what the next run must know of it."""
+        if before and before.verdict != "broken" and result.verdict == "broken":
+            before = None  # It was only in doubt, so its death is news.
+        result.new = not before
+        result.since = before.since if before else timestamp(self.run.started)
+        verdict = before.verdict if before else result.verdict
+        pages = "\n".join({source.page for source in result.sources})
+        return Problem(
+            result.url, result.link, verdict, result.since, self.run.started, self.reach, pages
+        )
+
+    def works_again(self, problem: Problem) -> bool:
         url, _, fragment = problem.link.partition("#")
         visit = self.findings.visits.get(url)
-        alive = visit and visit.result and visit.result.verdict == "ok"
-        if visit and not fragment:
-            return bool(alive)
-        if visit and alive and visit.page and not lacks_anchor(visit.page, fragment):
-            return True
-        if any(problem.link in depths for depths in self.findings.depths):
+        if not (visit and visit.result and visit.result.verdict == "ok"):
             return False
-        if self.report.shortfall or problem.reach != self.reach:
+        if fragment:
+            return bool(visit.page and not lacks_anchor(visit.page, fragment))
+        return not (problem.verdict == "ok" and visit.result.has_moved)
+
+    def was_removed(self, problem: Problem) -> bool:
+        linked = any(
+            problem.link in links for links in (self.findings.visits, *self.findings.depths)
+        )
+        if linked or not self.report.complete or problem.reach != self.reach:
             return False
         return self.saw_all or self.findings.pages_read >= set(problem.pages.split("\n"))
 
@@ -5284,7 +5388,7 @@ class History:
 
     def save(self, delivered: bool) -> None:
         """News that was not delivered is still news for the next run."""
-        if self.report.complete:
+        if not self.findings.stopped:
             self.store.finish(self.run, self.problems if delivered else self.store.past_problems())
 
 
@@ -5338,7 +5442,9 @@ def more_places(result: Result) -> str:
 
 def places_to_fix(report: Report) -> Iterator[str]:
     """Yield lines in the form that editors know from compilers."""
-    for result in report.problems if report.options.report_type != "summary" else ():
+    if report.options.report_type == "summary":
+        return
+    for result in report.problems:
         title = headline(result)
         for source in result.sources[:FEW_PLACES]:
             yield f"{place(source)}: {title}"
@@ -5379,13 +5485,10 @@ def outcome(report: Report) -> str:
     return words + (" (incomplete)" if report.shortfall else "")
 
 
-def subject_of(report: Report) -> str:
-    first, *others = report.targets
-    return printable(first) + (f" and {len(others)} more" if others else "")
-
-
-def needing_places(report: Report) -> list[Result]:
-    return report.with_sources([r for r in report.listed() if r.is_problem or r.has_moved])
+def listed_places(report: Report) -> dict[Result, list[Source]]:
+    """Map each listed result to its places, which only problems and permanent redirects show."""
+    placed = report.with_sources([r for r in report.listed() if r.is_problem or r.has_moved])
+    return {**{result: [] for result in report.listed()}, **{r: r.sources for r in placed}}
 
 
 def as_lines(report: Report) -> Iterator[str]:
@@ -5393,12 +5496,12 @@ def as_lines(report: Report) -> Iterator[str]:
 
 
 def as_plain(report: Report) -> Iterator[str]:
-    placed = set(needing_places(report))
-    for name, results in groups(report.listed()).items():
+    places = listed_places(report)
+    for name, results in groups(places).items():
         yield f"{name.title()} ({len(results)})"
         for result in results:
             yield f"  {headline(result)}"
-            for source in result.sources if result in placed else ():
+            for source in places[result]:
                 yield f"      {place(source)}" + (f'  "{source.text}"' if source.text else "")
                 if source.html:
                     yield f"          {source.html}"
@@ -5423,7 +5526,7 @@ def as_json(report: Report) -> Iterator[str]:
     import json
 
     encode = json.JSONEncoder(ensure_ascii=False).encode
-    head = {"version": 1, "complete": not report.shortfall, "summary": report.summary}
+    head = {"version": 1, "complete": report.complete, "summary": report.summary}
     extras = {"incomplete": report.shortfall, "orphans": report.orphans, "fixed": report.fixed}
     head.update({name: value for name, value in extras.items() if value is not None})
     results = report.with_sources(report.listed())
@@ -5456,20 +5559,18 @@ def as_csv(report: Report) -> Iterator[str]:
 
 def as_junit(report: Report) -> Iterator[str]:
     """The run itself is a test case too, so the suite is never empty and never falsely green."""
-    results, placed = report.listed(), set(needing_places(report))
+    results = listed_places(report)
     unlisted_failure = not results and report.exit_status == 1
     failures = sum(result.fails for result in results) + unlisted_failure
     skipped = sum(result.verdict != "ok" and not result.fails for result in results)
-    counts = (
-        f'tests="{len(results) + 1}" failures="{failures}" errors="{int(bool(report.shortfall))}"'
-    )
+    errors = 0 if report.complete else 1
+    counts = f'tests="{len(results) + 1}" failures="{failures}" errors="{errors}"'
     yield f'<?xml version="1.0" encoding="UTF-8"?>\n<testsuites {counts}>'
     yield f'<testsuite name="linkcheck" {counts} skipped="{skipped}" time="{report.seconds:.2f}">'
     element = "error" if report.shortfall else "failure" if unlisted_failure else ""
-    yield junit_case("run", subject_of(report), element, report.shortfall or outcome(report))
-    for result in results:
+    yield junit_case("run", first_of(report.targets), element, report.shortfall or outcome(report))
+    for result, sources in results.items():
         element = "failure" if result.fails else "skipped" if result.verdict != "ok" else ""
-        sources = result.sources if result in placed else ()
         places = "\n".join(f"{place(s)} {s.html or s.text}".rstrip() for s in sources)
         kind = "internal" if result.internal else "external"
         yield junit_case(kind, result.url, element, headline(result), places)
@@ -5478,42 +5579,46 @@ def as_junit(report: Report) -> Iterator[str]:
 
 
 def junit_case(kind: str, name: str, element: str, message: str, text: str = "") -> str:
-    inner = (
-        element and f'<{element} message="{html.escape(message)}">{html.escape(text)}</{element}>'
-    )
-    return f'<testcase classname="linkcheck.{kind}" name="{html.escape(name)}">{inner}</testcase>'
+    name, message, text = map(html.escape, (name, message, text))
+    inner = f'<{element} message="{message}">{text}</{element}>' if element else ""
+    return f'<testcase classname="linkcheck.{kind}" name="{name}">{inner}</testcase>'
+
+
+def workflow_command(level: str, message: str, **properties: object) -> str:
+    def escaped(value: object) -> str:
+        return re.sub("[%:,]", lambda match: quote(match[0]), str(value))
+
+    message = message.replace("%", "%25").replace("##[", "## [")  # The older command syntax.
+    settings = ",".join(f"{name}={escaped(value)}" for name, value in properties.items())
+    return f"::{level} {settings}::{message}"
+
+
+def annotations_for(result: Result) -> Iterator[str]:
+    """Only a place in a file can be pinned to the code."""
+    level = "error" if result.fails else "warning" if result.is_problem else "notice"
+    annotate = functools.partial(workflow_command, level, title=f"{group_of(result).title()} link")
+    if not result.sources:
+        yield annotate(headline(result))
+    for source in result.sources:
+        text = f"{headline(result)} {source.html or ''}".rstrip()
+        if source.page.startswith(WEB):
+            yield annotate(f"{text} on {place(source)}")
+        else:
+            file = posixpath.normpath(source.page)
+            yield annotate(text, file=file, line=source.line, col=source.column)
 
 
 def as_github(report: Report) -> Iterator[str]:
-    """Workflow commands. Only a place in a file can be pinned to the code."""
-
-    def command(level: str, message: str, **properties: object) -> str:
-        message = message.replace("%", "%25").replace("##[", "## [")  # The older command syntax.
-        settings = (
-            f"{k}={re.sub('[%:,]', lambda m: quote(m[0]), str(v))}" for k, v in properties.items()
-        )
-        return f"::{level} {','.join(settings)}::{message}"
-
-    for result in needing_places(report):
-        level = "error" if result.fails else "warning" if result.is_problem else "notice"
-        title, message = f"{group_of(result).title()} link", headline(result)
-        if not result.sources:
-            yield command(level, message, title=title)
-        for source in result.sources:
-            text = f"{message} {source.html}" if source.html else message
-            if source.page.startswith(WEB):
-                yield command(level, f"{text} on {place(source)}", title=title)
-            else:
-                file = posixpath.normpath(source.page)
-                yield command(
-                    level, text, file=file, line=source.line, col=source.column, title=title
-                )
+    for result in listed_places(report):
+        if result.is_problem or result.has_moved:
+            yield from annotations_for(result)
     for title, urls in url_lists(report).items():
-        yield from (command("notice", url, title=title) for url in urls)
+        yield from (workflow_command("notice", url, title=title) for url in urls)
     if report.shortfall:
-        yield command("error", report.shortfall, title="Incomplete")
+        yield workflow_command("error", report.shortfall, title="Incomplete")
     elif report.options.report_type == "summary":
-        yield command("notice" if report.is_ok else "error", outcome(report), title="linkcheck")
+        level = "notice" if report.is_ok else "error"
+        yield workflow_command(level, outcome(report), title="linkcheck")
 
 
 def code_span(text: str) -> str:
@@ -5525,17 +5630,17 @@ def code_span(text: str) -> str:
 
 
 def as_markdown(report: Report) -> Iterator[str]:
-    placed = set(needing_places(report))
-    yield f"# {outcome(report)}: {code_span(subject_of(report))}\n"
+    places = listed_places(report)
+    yield f"# {outcome(report)}: {code_span(first_of(report.targets))}\n"
     yield from (f"    {line}" for line in closing_lines(report))
-    for name, results in groups(report.listed()).items():
+    for name, results in groups(places).items():
         yield f"\n## {name.title()} ({len(results)})\n"
         for result in results:
             yield f"- {code_span(headline(result))}"
-            for source in result.sources[:FEW_PLACES] if result in placed else ():
+            for source in places[result][:FEW_PLACES]:
                 parts = filter(None, (place(source), source.text, source.html))
                 yield "  - " + " ".join(map(code_span, parts))
-            if result in placed and (more := more_places(result)):
+            if places[result] and (more := more_places(result)):
                 yield f"  - {more}"
     for title, urls in url_lists(report).items():
         yield f"\n## {title} ({len(urls)})\n"
@@ -5625,7 +5730,7 @@ def hyperlink(url: str) -> str:
 def review_head(report: Report) -> str:
     script_hash = base64.b64encode(hashlib.sha256(REVIEW_SCRIPT.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{script_hash}'"
-    title, subject = outcome(report), html.escape(subject_of(report))
+    title, subject = outcome(report), html.escape(first_of(report.targets))
     statistics = html.escape(" ".join(closing_lines(report)))
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>{title}: {subject}</title>
@@ -5662,10 +5767,10 @@ def trend_chart(runs: list[PastRun]) -> str:
 
 
 def dashboard(report: Report, grouped: dict[str, list[Result]], views: Collection[str]) -> str:
-    tiles = "".join(
-        f'<a class="{name}"{f" href=#{name}" * (name in views)}><b>{len(results)}</b>{name}</a>'
-        for name, results in grouped.items()
-    )
+    tiles = ""
+    for name, results in grouped.items():
+        target = f' href="#{name}"' if name in views else ""
+        tiles += f'<a class="{name}"{target}><b>{len(results)}</b>{name}</a>'
     checked = (result for result in report.results if result.verdict != "skipped")
     broken = grouped.get("broken", []) if views else []
     pages = Counter((page, "broken") for r in broken for page in {s.page for s in r.sources})
@@ -5719,12 +5824,16 @@ def as_html(report: Report) -> Iterator[str]:
     views = [] if report_type == "summary" else views
     if views:
         report.with_sources([r for r in report.results if r.verdict != "ok" or r.redirects])
-    yield from [review_head(report), dashboard(report, grouped, views), REVIEW_FORM * bool(views)]
+    yield from [
+        review_head(report),
+        dashboard(report, grouped, views),
+        REVIEW_FORM if views else "",
+    ]
     for name in views:
         yield from review_section(name, name.title(), [*map(review_row, grouped[name])])
     for title, urls in url_lists(report).items():
         rows = [f"<article><p><b></b>{hyperlink(url)}</p></article>" for url in urls]
-        yield from review_section(f"{title.split()[0].lower()}", title, rows)
+        yield from review_section(title.split()[0].lower(), title, rows)
     yield f"<script>{REVIEW_SCRIPT}</script></html>" if views else "</html>"
 
 
@@ -5741,7 +5850,7 @@ def compose(report: Report) -> EmailMessage:
     options, message = report.options, EmailMessage()
     message["From"] = options.from_ or f"linkcheck@{socket.gethostname()}"
     message["To"] = ", ".join(options.address)
-    message["Subject"] = options.subject or f"{outcome(report)}: {subject_of(report)}"
+    message["Subject"] = options.subject or f"{outcome(report)}: {first_of(report.targets)}"
     message["Date"] = formatdate(localtime=True)
     message["Message-ID"] = make_msgid(domain=socket.gethostname())
     message["Auto-Submitted"] = "auto-generated"
@@ -5885,7 +5994,7 @@ class Run(contextlib.ExitStack):
         self.baseline = Baseline(options.baseline) if options.baseline else None
         self.new_baseline = options.write_baseline and Baseline(options.write_baseline, False)
         self.log = Log(options)
-        self.history: History | None = None
+        self.delivered = False
 
     def open_store(self) -> Store | None:
         mirror, path = self.setup.mirror, self.options.state
@@ -5895,7 +6004,7 @@ class Run(contextlib.ExitStack):
         if not path:
             return None
         names = "\n".join(sorted({*self.targets.links, *self.setup.tree.targets}))
-        store = Store(path, self.setup, hashlib.sha256(names.encode()).hexdigest()[:16])
+        store = Store(path, self.setup, digest(names))
         self.callback(store.close)
         if mirror:
             mirror.sweep()
@@ -5913,12 +6022,13 @@ class Run(contextlib.ExitStack):
         self.apply_baselines(findings)
         report = Report(findings, self.targets.names, time.monotonic() - began)
         hinter = Hinter(findings)
-        for result in () if watcher.interrupted else report.problems:
-            result.hint = hinter.hint(result)
+        for result in report.problems:
+            result.hint = None if watcher.interrupted else hinter.hint(result)
         if store:
             store.commit()
-            self.history = History(store, findings, report)
-            self.history.annotate()
+            history = History(store, findings, report)
+            history.annotate()
+            self.push(lambda error, *_: history.save(self.delivered and not error))
         if self.options.log:
             self.log.info("%s", " ".join(closing_lines(report)), extra={"summary": True})
         return report
@@ -5929,29 +6039,26 @@ class Run(contextlib.ExitStack):
         elif self.new_baseline:
             count = counted(self.new_baseline.write(findings), "entry", "entries")
             findings.notes.append(f"wrote {count} to {self.new_baseline.path}")
-            for result in findings.results:
-                result.fails &= result.start
         if self.baseline and (unused := self.baseline.excuse(findings)):
             phrases = "baseline entry no longer applies", "baseline entries no longer apply"
             findings.notes.append(f"{counted(unused, *phrases)} (--write-baseline)")
 
     def deliver(self, report: Report, mail: bool = True) -> None:
-        """Write and mail the report if it is due, and close the run in the history."""
-        delivered = False
-        try:
-            if report.is_due and self.options.output:
-                write_whole(self.options.output, render(report))
-            if report.is_due and self.options.address and mail:
-                send_mail(report)
-            delivered = True
-        finally:
-            if self.history:
-                self.history.save(delivered)
+        if report.is_due and self.options.output:
+            write_whole(self.options.output, render(report))
+        if report.is_due and self.options.address and mail:
+            send_mail(report)
         if self.log.trouble:
             raise UsageError(self.log.trouble)
+        self.delivered = True
 
 
 Target = Union[str, "os.PathLike[str]"]
+
+
+def names_of(targets: Target | Iterable[Target]) -> list[str]:
+    several = [targets] if isinstance(targets, (str, os.PathLike)) else targets
+    return [os.fspath(target) for target in several]
 
 
 def crawl_with_options(
@@ -5961,8 +6068,7 @@ def crawl_with_options(
 
     Nothing is printed. A bad option, target or output raises UsageError, which is a ValueError.
     """
-    typed = [targets] if isinstance(targets, (str, os.PathLike)) else targets
-    with Run([os.fspath(target) for target in typed], load_options(options or {})) as run:
+    with Run(names_of(targets), load_options(options or {})) as run:
         report = run.check(Watcher())
         run.deliver(report)
         return report
@@ -5970,8 +6076,7 @@ def crawl_with_options(
 
 def check(targets: Target | Iterable[Target], *more: Target, **options: object) -> Report:
     """Check the links of pages, files or directories. Keywords are the long option names."""
-    first = [targets] if isinstance(targets, (str, os.PathLike)) else targets
-    return crawl_with_options([*first, *more], options)
+    return crawl_with_options(names_of(targets) + names_of(more), options)
 
 
 def crawl(targets: Target | Iterable[Target], *more: Target, **options: object) -> Report:
@@ -6055,24 +6160,18 @@ class Terminal:
 
     def __init__(self) -> None:
         # The older Windows console prints escape sequences instead of obeying them.
-        capable = os.environ.get("TERM") != "dumb" and (
-            os.name != "nt" or "WT_SESSION" in os.environ
-        )
+        old_console = os.name == "nt" and "WT_SESSION" not in os.environ
+        capable = os.environ.get("TERM") != "dumb" and not old_console
         colour = capable and not os.environ.get("NO_COLOR")
         self.live = capable and sys.stderr.isatty()
-        self.colours_stdout, self.colours_stderr = (
-            colour and sys.stdout.isatty(),
-            colour and self.live,
-        )
+        self.colours_stdout = colour and sys.stdout.isatty()
+        self.colours_stderr = colour and self.live
         self.showing_progress = self.writing = False
 
     def data(self, data: bytes) -> None:
         self.clear()
         try:
-            self.writing = True
-            sys.stdout.buffer.write(data)
-            sys.stdout.buffer.flush()
-            self.writing = False
+            self.put(sys.stdout.buffer, data)
         except OSError as error:
             if error.errno in (errno.EPIPE, errno.EINVAL):  # Windows gives the latter.
                 raise ClosedPipe from None
@@ -6087,9 +6186,10 @@ class Terminal:
         self.say(f"linkcheck: {label} {printable(message)}")
 
     def progress(self, line: str) -> None:
-        width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-        self.write(f"\r{line[: width - 1]}\x1b[K")
-        self.showing_progress = True
+        with contextlib.suppress(OSError):  # The run goes on when its terminal has gone.
+            width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+            self.write(f"\r{line[: width - 1]}\x1b[K")
+            self.showing_progress = True
 
     def clear(self) -> None:
         if self.showing_progress:
@@ -6098,8 +6198,15 @@ class Terminal:
 
     def write(self, text: str) -> None:
         with contextlib.suppress(OSError):  # There is nowhere left to complain.
-            sys.stderr.write(text)
-            sys.stderr.flush()
+            self.put(sys.stderr, text)
+
+    def put(self, stream: IO[Any], content: str | bytes) -> None:
+        self.writing = True
+        try:
+            stream.write(content)
+            stream.flush()
+        finally:
+            self.writing = False
 
 
 def painted(text: str, verdict: str) -> str:
@@ -6153,11 +6260,11 @@ class Presenter(Watcher):
             os._exit(128 + self.signal)
 
     def found(self, result: Result) -> None:
-        if not (result.is_problem or result.fails or self.options.report_type == "all"):
+        if not (result.needs_attention or self.options.report_type == "all"):
             return
         self.broken += result.verdict == "broken"
         # Whether a baseline excuses a link is known only with all of its places.
-        excusable = self.run.baseline and (result.is_problem or result.fails)
+        excusable = self.run.baseline and result.needs_attention
         if self.options.when == "always" and not excusable:
             self.show(result)
 
@@ -6201,7 +6308,9 @@ class Presenter(Watcher):
             self.present(report)
         for message in filter(None, (report.shortfall, trouble)):
             self.terminal.error(message)
-        return 128 + self.signal if self.signal else 2 if trouble else report.exit_status
+        if self.signal:
+            return 128 + self.signal
+        return 2 if trouble else report.exit_status
 
     def present(self, report: Report) -> None:
         for result in report.listed() or report.problems:

@@ -1220,6 +1220,15 @@ def test_only_a_get_may_condemn(site, other):
     assert sorted(r.target for r in other.log if r.method == "GET") == ["/gone", "/odd"]
 
 
+def test_a_host_that_ignores_head_is_not_down(site, other, monkeypatch):
+    monkeypatch.setitem(linkcheck.SILENCES, False, 2)
+    site["/"] = links(*(other / f"/{n}" for n in range(8)))
+    other.fallback = lambda request: (
+        "ok" if request.method == "GET" else other.ended.wait() and "late"
+    )
+    assert problems(check(site / "/", method="head", timeout=0.3)) == {}
+
+
 def test_our_own_bug_is_raised_and_never_a_verdict(site, monkeypatch):
     site["/"] = links("/x")
     monkeypatch.setattr(linkcheck, "charset_of", lambda *_: 1 / 0)
@@ -1531,6 +1540,19 @@ def test_facts_are_not_reused_under_options_that_could_change_them(site, change)
     assert not any("if-none-match" in request.headers for request in site.log)
 
 
+def test_no_problem_rests_on_a_cached_answer(site, other):
+    site["/"], other["/"], other["/moved"] = (
+        links(other / "/#a", other / "/moved"),
+        "<p id=a>",
+        redirect(site / "/a"),
+    )
+    site["/a"] = "ok"
+    check(site / "/", state="s.db", anchors="all")
+    site["/"], site["/a"] = links(other / "/#b", other / "/#c", other / "/moved"), reply(404)
+    other["/"], other["/moved"] = "<p id=b>", "ok"
+    assert broken(check(site / "/", state="s.db", anchors="all")) == [other / "/#c"]
+
+
 def test_a_page_modified_this_very_second_is_not_revalidated_by_its_time(site):
     now = "Mon, 01 Jan 2001 00:00:00 GMT"
     site["/"] = reply(headers=[f"Date: {now}", f"Last-Modified: {now}", 'ETag: "3a4fc880-0"'])
@@ -1656,6 +1678,20 @@ def test_a_link_in_doubt_that_dies_is_news(site, other):
         False,
         False,
     ]
+
+
+@linux_only
+def test_news_that_could_not_be_printed_stays_new(site):
+    with open("/dev/full", "wb") as full:
+        command = [sys.executable, SCRIPT, site / "/", "--state", "s.db", "--when", "change"]
+        assert subprocess.run(command, stdout=full).returncode == 2
+    assert check(site / "/", state="s.db").has_news
+
+
+def test_a_redirect_that_no_longer_fails_is_not_fixed(site):
+    site["/"], site["/old"] = links("/old"), redirect("/")
+    check(site / "/", state="s.db", fail_on="redirect")
+    assert check(site / "/", state="s.db").fixed == []
 
 
 def test_a_run_that_ended_is_not_resumed(site):
@@ -1891,6 +1927,12 @@ def test_a_baseline_keeps_the_entries_of_a_page_that_is_down(site):
     assert Path("known.txt").read_text().split("\n")[2:] == ["/ /p", "/p /x # ticket", ""]
 
 
+def test_a_baseline_can_excuse_a_padded_link_to_a_start_page():
+    write({"s/a.html": links(" a.html")})
+    assert not check("s", strict=True).is_ok and check("s", strict=True, write_baseline="b").is_ok
+    assert check("s", strict=True, baseline="b").is_ok
+
+
 def test_a_file_that_is_no_baseline_is_not_overwritten(site):
     write({"notes.txt": "three precious words"})
     with pytest.raises(UsageError, match=r"notes\.txt:1"):
@@ -1990,7 +2032,7 @@ def test_junit_fails_exactly_when_the_run_does(hostile):
 
 def test_github_annotations_point_into_files():
     write({"a,b.md": "\n  [x](100%25.md)"})
-    line = "::error file=a%2Cb.md,line=2,col=3,title=Broken link::404 ./100%25.md\n"
+    line = "::error title=Broken link,file=a%2Cb.md,line=2,col=3::404 ./100%25.md\n"
     assert rendered(".", format="github") == line
 
 
