@@ -602,6 +602,7 @@ AUTHORITY = re.compile(r"[/\\]*([^/\\?]*)")
 UNSAFE = re.compile(r"[^!-~]+")
 UNSAFE_IN_PATH = re.compile(r"[^!$-;=@-\]_a-z|~]+")
 UNSAFE_IN_QUERY = re.compile(r"[^!$-&(-;=?-~]+")
+SAFE_IN_FRAGMENT = bytes(set(range(33, 127)) - set(b'"<>`'))
 UNSAFE_IN_FRAGMENT = re.compile(r"[^!#-;=?-_a-~]+")
 NOT_IN_HOST = re.compile(r"[\0- #%/:<>?@\[\\\]^|\x7f]")
 
@@ -1117,14 +1118,14 @@ class Links:
 
     def add(self, found: Sequence[Found], text: str, end: int) -> None:
         """Take the links of `text[:end]`, in order. The next call goes on from there."""
-        offsets, tags, values, written, texts = zip(*found) if found else [()] * 5
-        self.tags += tags
-        self.values += values
-        self.written += written
-        self.texts += texts
+        fields: list[Any] = list(itertools.chain.from_iterable(found))  # zip(*) is slower.
+        self.tags += fields[1::5]
+        self.values += fields[2::5]
+        self.written += fields[3::5]
+        self.texts += fields[4::5]
         line, line_start, previous = self.line, 1 - self.column, 0
         lines, columns = self.lines, self.columns
-        for offset in (*offsets, end):
+        for offset in (*fields[::5], end):
             newline = text.rfind("\n", previous, offset)
             if newline >= 0:
                 line += text.count("\n", previous, offset)
@@ -1965,6 +1966,21 @@ def looks_like_html(head: bytes) -> bool:
     return bool(re.match(rb"(?i)(?:\xef\xbb\xbf)?\s*<(?:!--|(?:%b)[\s>])" % tags, head))
 
 
+class Meanings(dict[str, str]):
+    """The link that each address means on one page."""
+
+    def __init__(self, link_of: Callable[[str, str, str], str], base: str, encoding: str) -> None:
+        self.link_of, self.base, self.encoding = link_of, base, encoding
+        self.directory = base[: base.partition("?")[0].rfind("/") + 1]
+
+    def __missing__(self, address: str) -> str:
+        """Most addresses mean the same on every page of a directory, and are resolved only once."""
+        needs_page = "?" in address or address[-1:] in ":"
+        link = self.link_of(address, self.base if needs_page else self.directory, self.encoding)
+        self[address] = link
+        return link
+
+
 class Linker:
     """Makes the links of a document on the web absolute."""
 
@@ -1985,20 +2001,15 @@ class Linker:
 
     def join(self, values: list[str], url: str, href: str | None, codec: str) -> list[str]:
         """Return the link of each value. `href` is that of the document's <base>."""
-        base, links = self.base_of(url), {"": url}
-        if href and (other := self.url_of(trim(href).partition("#")[0], base)).startswith(WEB):
-            base, links = other, {}
-        if UNSAFE_IN_FRAGMENT.search("".join(values)):
-            values = [
-                tidy(value) if UNSAFE_IN_FRAGMENT.search(value) else value for value in values
-            ]
-        parts = list(map(str.partition, values, itertools.repeat("#")))
-        # Most addresses mean the same on every page of a directory, and are resolved only once.
-        directory = base[: base.partition("?")[0].rfind("/") + 1]
+        base = self.base_of(url)
+        other = self.url_of(trim(href).partition("#")[0], base) if href else ""
         encoding = "utf-8" if codec.startswith("utf-16") else codec
-        for address in {part[0] for part in parts}.difference(links):
-            needs_page = "?" in address or address[-1:] in ":"
-            links[address] = self.resolve_once(address, base if needs_page else directory, encoding)
+        links = Meanings(self.resolve_once, other if other.startswith(WEB) else base, encoding)
+        if links.base == base:
+            links[""] = url
+        if "".join(values).encode().translate(None, SAFE_IN_FRAGMENT):
+            values = [tidy(v) if UNSAFE_IN_FRAGMENT.search(v) else v for v in values]
+        parts = map(str.partition, values, itertools.repeat("#"))
         return [links[address] + mark + fragment for address, mark, fragment in parts]
 
 
@@ -2125,7 +2136,8 @@ def file_link(path: str) -> str:
 
 
 def file_path(link: str) -> str:
-    path = os.fsdecode(unquote_to_bytes(link.removesuffix(LISTING)))
+    path = link.removesuffix(LISTING)
+    path = os.fsdecode(unquote_to_bytes(path)) if "%" in path else path
     return path[1:] if os.name == "nt" and path[2:3] == ":" else path
 
 
@@ -2299,7 +2311,7 @@ class Tree:
         if not link.startswith("/"):
             return link[1:] if link.startswith((MALFORMED, UNROOTED)) else link
         file, mark, fragment = link.partition("#")
-        return one_word(self.path_as_typed(file)) + mark + one_word(unquote(fragment))
+        return one_word(self.path_as_typed(file)) + (mark and mark + one_word(unquote(fragment)))
 
     def shown_page(self, link: str) -> str:
         """Return a page as a place shows it: a path that an editor can open."""
@@ -2350,7 +2362,7 @@ class FileLinker(Linker):
         return link + LISTING if os.path.isdir(file_path(link)) else link
 
     def rooted(self, values: list[str], links: list[str]) -> list[str]:
-        if "\n/" not in "\n".join(["", *values]):
+        if "\n/" not in "\n".join(["", *values]):  # A quick way to see that there are none.
             return []
         return list({link for value, link in zip(values, links) if value[:1] == link[0] == "/"})
 
@@ -4849,7 +4861,7 @@ class Findings:
         self, url: str, page: Page, owners: dict[str, list[Result]]
     ) -> Iterator[tuple[Result, Source]]:
         links, padded = page.links, set(page.padded)
-        hits = [n for n, link in enumerate(links) if link in owners]
+        hits = list(itertools.compress(range(len(links)), map(owners.get, links)))
         if not hits:
             return
         for n, source in zip(hits, sources_on(page, self.tree.shown_page(url), hits)):
