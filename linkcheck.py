@@ -3969,6 +3969,7 @@ class Store:
 
     def claim(self) -> None:
         """Lock the file for the whole run, and make sure that it is ours."""
+        self.query("PRAGMA page_size = 16384")  # For a new file, whose rows are large.
         self.query("PRAGMA locking_mode = EXCLUSIVE")
         self.query("BEGIN EXCLUSIVE")
         [(owner,)] = self.query("PRAGMA application_id")
