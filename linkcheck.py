@@ -1987,6 +1987,8 @@ class Linker:
     def __init__(self) -> None:
         self.resolve_once = functools.lru_cache(maxsize=1 << 16)(self.link_of)
 
+    # For files, these four differ: addresses are resolved as URLs, and then mapped to the disk.
+
     def url_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
         return resolve(address, base, encoding)
 
@@ -6041,6 +6043,7 @@ class Run(contextlib.ExitStack):
             store.commit()
             history = History(store, findings, report)
             history.annotate()
+            # The history is saved as the run closes, when it is known whether its news got out.
             self.push(lambda error, *_: history.save(self.delivered and not error))
         if self.options.log:
             self.log.info("%s", " ".join(closing_lines(report)), extra={"summary": True})
