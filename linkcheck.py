@@ -602,8 +602,8 @@ AUTHORITY = re.compile(r"[/\\]*([^/\\?]*)")
 UNSAFE = re.compile(r"[^!-~]+")
 UNSAFE_IN_PATH = re.compile(r"[^!$-;=@-\]_a-z|~]+")
 UNSAFE_IN_QUERY = re.compile(r"[^!$-&(-;=?-~]+")
-SAFE_IN_FRAGMENT = bytes(set(range(33, 127)) - set(b'"<>`'))
 UNSAFE_IN_FRAGMENT = re.compile(r"[^!#-;=?-_a-~]+")
+SAFE_IN_FRAGMENT = UNSAFE_IN_FRAGMENT.sub("", bytes(range(128)).decode()).encode()
 NOT_IN_HOST = re.compile(r"[\0- #%/:<>?@\[\\\]^|\x7f]")
 
 
@@ -2313,7 +2313,7 @@ class Tree:
         if not link.startswith("/"):
             return link[1:] if link.startswith((MALFORMED, UNROOTED)) else link
         file, mark, fragment = link.partition("#")
-        return one_word(self.path_as_typed(file)) + (mark and mark + one_word(unquote(fragment)))
+        return one_word(self.path_as_typed(file)) + mark + one_word(unquote(fragment))
 
     def shown_page(self, link: str) -> str:
         """Return a page as a place shows it: a path that an editor can open."""
@@ -2715,9 +2715,10 @@ class Access:
         plain = origin.replace("https:", "http:", 1)
         if origin in self.start_origins or plain in self.start_origins:
             return True
-        return self.accepts(origin + "/") and (origin != plain or self.start_schemes == {"http"})
+        no_downgrade = origin != plain or self.start_schemes == {"http"}
+        return no_downgrade and self.has_accepted_host(origin + "/")
 
-    def accepts(self, url: str) -> bool:
+    def has_accepted_host(self, url: str) -> bool:
         """Say whether --accepted-hosts names this URL's host."""
         return bool(self.accepted) and not self.accepted.isdisjoint(host_names(url))
 
@@ -3518,7 +3519,7 @@ class Crew:
         self.inbox: queue.SimpleQueue[Progress | BaseException | Helper] = queue.SimpleQueue()
         self.threads = Threads(setup, self.inbox.put)
         self.helpers: list[Helper] = []
-        self.loads: dict[Worker, int] = {self.threads: 0}
+        self.workers: list[Worker] = [self.threads]  # Those that get new batches.
         self.batches: dict[int, Batch] = {}
         self.numbers = itertools.count()
         self.may_fork = owns_process and sys.platform == "linux"
@@ -3554,8 +3555,7 @@ class Crew:
                     os.sched_setaffinity(helper.pid, {core})
         for helper in self.helpers:
             helper.listen(self.inbox.put)
-        workers: Sequence[Worker] = self.helpers
-        self.loads = dict.fromkeys(workers or [self.threads], 0)
+        self.workers = [*self.helpers] or [self.threads]
 
     def retire_threads(self) -> bool:
         """A fork is safe only with no other thread, so give the requests a moment to end."""
@@ -3575,8 +3575,8 @@ class Crew:
         self.batches[number] = batch
         # Spreading each host evenly keeps its connections few, since every worker has its own.
         rivals = Counter(b.worker for b in self.batches.values() if b.site == batch.site)
-        batch.worker = min(self.loads, key=lambda worker: (rivals[worker], self.loads[worker]))
-        self.loads[batch.worker] += 1
+        loads = Counter(b.worker for b in self.batches.values())
+        batch.worker = min(self.workers, key=lambda worker: (rivals[worker], loads[worker]))
         batch.worker.submit(number, list(batch.jobs.values()))
 
     def collect(self, timeout: float) -> Iterator[tuple[Batch, Progress]]:
@@ -3595,14 +3595,11 @@ class Crew:
         self.answered += len(progress.answers)
         if progress.finished:
             del self.batches[progress.batch]
-            if batch.worker and batch.worker in self.loads:
-                self.loads[batch.worker] -= 1
         return batch
 
     def lose(self, helper: Helper) -> list[Progress]:
         """Take back the jobs of a helper that has died."""
-        del self.loads[helper]
-        self.loads = self.loads or {self.threads: 0}
+        self.workers = [worker for worker in self.workers if worker is not helper] or [self.threads]
         lost = {number: batch for number, batch in self.batches.items() if batch.worker is helper}
         return [Progress(n, [(key, None) for key in b.jobs], True) for n, b in lost.items()]
 
@@ -3610,7 +3607,7 @@ class Crew:
         cutoff = time.monotonic() - OVERDUE
         for number, batch in self.batches.items():
             if batch.started < cutoff:
-                for worker in {self.threads, *self.loads}:
+                for worker in {self.threads, *self.workers}:
                     worker.unblock(number, batch.site)
 
     def close(self) -> None:
@@ -4151,7 +4148,7 @@ class Scope:
         self.sites = {site_of(origin) for origin in setup.access.start_origins}
         self.ignored = [Prefix(typed, "--ignore") for typed in self.options.ignore]
         self.within = Prefix(self.options.within, "--within") if self.options.within else None
-        self.filters = bool(self.ignored or self.options.exclude or self.options.include)
+        self.filters = bool(self.ignored or self.options.exclude)
         self.deepest = FAR if self.options.depth is None else self.options.depth
         self.is_internal = functools.lru_cache(maxsize=1024)(self.has_site_of)
 
@@ -4161,14 +4158,16 @@ class Scope:
 
     def has_site_of(self, url: str) -> bool:
         on_disk = url.startswith(("/", UNROOTED))
-        return on_disk or site_of(url) in self.sites or self.access.accepts(url)
+        return on_disk or site_of(url) in self.sites or self.access.has_accepted_host(url)
 
     def policy(self, url: str) -> str:
         return self.options.internal if self.is_internal(url) else self.options.external
 
     def is_excluded(self, link: str) -> bool:
-        ignored = self.ignored and any(self.is_under(prefix, link) for prefix in self.ignored)
-        return bool(ignored) or self.matches(self.options.exclude, link)
+        if not self.filters:  # This is asked of every URL, and most runs have none.
+            return False
+        ignored = any(self.is_under(prefix, link) for prefix in self.ignored)
+        return ignored or self.matches(self.options.exclude, link)
 
     def is_under(self, prefix: Prefix, link: str) -> bool:
         """A file goes by its path, and by the address that it will be published at."""
@@ -4176,14 +4175,14 @@ class Scope:
         return prefix.covers(link) or bool(published and prefix.covers(published))
 
     def matches(self, patterns: Sequence[re.Pattern[str]], link: str) -> bool:
-        return bool(patterns) and any(pattern.search(self.shown(link)) for pattern in patterns)
+        return any(pattern.search(self.shown(link)) for pattern in patterns)
 
     def skip_reason(self, url: str, sought: bool = False) -> str | None:
         """--include narrows links, but not the robots.txt and sitemaps that we seek ourselves."""
         include = () if sought else self.options.include
         if not url.startswith(("http://", "https://", "/", MALFORMED, UNROOTED)):
             return "scheme"
-        if self.filters and (self.is_excluded(url) or (include and not self.matches(include, url))):
+        if self.is_excluded(url) or (include and not self.matches(include, url)):
             return "excluded"
         if url.startswith(UNROOTED) or (url[0] != MALFORMED and self.policy(url) == "ignore"):
             return "ignored"
@@ -4957,13 +4956,14 @@ class Baseline:
     def write(self, findings: Findings) -> int:
         """List the problems, which then fail no more, and return how many entries there are."""
         keys = BaselineKeys(findings)
-        entries = keys.out_of_sight(self.entries).union(*(e for _, e in keys.of_problems()))
+        problems = dict(keys.of_problems())
+        entries = keys.out_of_sight(self.entries).union(*problems.values())
         lines = [BASELINE_HEADER, *self.header, ""]
         for entry in sorted(entries):
             above, beside = self.entries.get(entry, ([], ""))
             lines += [*above, " ".join(entry) + beside]
         write_whole(self.path, "\n".join([*lines, *self.comments, ""]).encode())
-        for result, _ in keys.of_problems():
+        for result in problems:
             result.fails = False
         return len(entries)
 
@@ -5090,7 +5090,7 @@ class Hinter:
     def __init__(self, findings: Findings) -> None:
         self.findings, self.tree = findings, findings.tree
         self.anchor_speller = functools.cache(Speller)
-        self.name_speller = functools.cache(lambda folder: Speller(self.children[folder]))
+        self.name_speller = functools.cache(self.spell_names_in)
 
     @functools.cached_property
     def alive(self) -> set[str]:
@@ -5120,8 +5120,10 @@ class Hinter:
 
     @functools.cached_property
     def children(self) -> dict[str, list[str]]:
-        groups = grouped_by(parent_of, self.alive).items()
-        return defaultdict(list, {top: [link[len(top) :] for link in all_] for top, all_ in groups})
+        return grouped_by(parent_of, self.alive)
+
+    def spell_names_in(self, folder: str) -> Speller:
+        return Speller(link[len(folder) :] for link in self.children.get(folder, ()))
 
     @functools.cached_property
     def lost_from_root(self) -> set[str]:
@@ -5612,10 +5614,11 @@ def annotations_for(result: Result) -> Iterator[str]:
     """Only a place in a file can be pinned to the code."""
     level = "error" if result.fails else "warning" if result.is_problem else "notice"
     annotate = functools.partial(workflow_command, level, title=f"{group_of(result).title()} link")
+    message = headline(result)
     if not result.sources:
-        yield annotate(headline(result))
+        yield annotate(message)
     for source in result.sources:
-        text = f"{headline(result)} {source.html or ''}".rstrip()
+        text = f"{message} {source.html or ''}".rstrip()
         if source.page.startswith(WEB):
             yield annotate(f"{text} on {place(source)}")
         else:
