@@ -2709,7 +2709,7 @@ class Access:
         self.netrc = read_netrc() if targets.links or self.accepted or self.sections else {}
         self.cookies = read_cookies(options.cookies) if options.cookies else []
         self.per_origin: dict[str, Options] = {"": options}
-        self.for_strangers = Options(without_secrets(vars(options)))
+        self.for_strangers = self.tailor("")
 
     def is_named(self, origin: str) -> bool:
         plain = origin.replace("https:", "http:", 1)

@@ -1007,9 +1007,13 @@ def test_clean_strips_active_content_and_keeps_every_other_byte(markup, left):
 
 def test_secrets_stay_with_the_named_origin(site, other):
     site["/"], site["/hop"] = links(other / "/direct", "/hop"), redirect(other / "/hopped")
-    check(f"http://ann:s3cret@{site.host}/", header=["X-Token: t", "Accept-Language: de"])
+    check(
+        f"http://ann:s3cret@{site.host}/",
+        header=["X-Token: t", "Accept-Language: de", "Accept: a/b", "Accept: c/d"],
+    )
     assert {(r.headers["authorization"], r.headers["x-token"]) for r in site.log} == {(BASIC, "t")}
     assert [r.headers["accept-language"] for r in other.log] == ["de", "de"]
+    assert {r.headers["accept"] for r in site.log + other.log} == {"a/b, c/d"}
     assert not any({"authorization", "x-token"} & set(r.headers) for r in other.log)
 
 
