@@ -87,7 +87,7 @@ from email.utils import mktime_tz, parsedate_tz
 from html.entities import html5 as named_references
 from html.parser import HTMLParser
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn, Union
-from urllib.parse import quote, unquote, unquote_to_bytes
+from urllib.parse import quote, unquote, unquote_plus, unquote_to_bytes
 
 if TYPE_CHECKING:
     import ssl
@@ -319,6 +319,9 @@ class Options:
     password: str | None = access("-p TEXT", "its password; also LINKCHECK_PASSWORD")
     header: tuple[tuple[str, str], ...] = access("-D TEXT...", "send 'Name: value'", header_field)
     cookies: str | None = access("FILE", "send the cookies of a Netscape cookies.txt")
+    safe: tuple[re.Pattern[str], ...] = access(
+        "REGEX...", "request matching links even if they look like actions", regex
+    )
     ca_file: str | None = access("FILE", "trust these certificates beside the system's")
     client_cert: str | None = access("FILE", "PEM file with a client certificate and its key")
     insecure: bool = access("", "do not verify certificates", switch)
@@ -770,6 +773,160 @@ def parse_host_name(text: str, option: str) -> str:
         raise UsageError(f"{option}: {name!r} is no host or host:port") from None
 
 
+# == Actions =======================================================================================
+
+# Applications delete, publish and sign out on a plain GET, so a request that carries a login is
+# made only if its address looks like reading. The names in an address (its path's segments and its
+# query's keys and values) are split into words, and the rules go by kinds of word.
+
+
+def word_set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These verbs act on whatever stands beside them in an address.
+DESTRUCTIVE_VERBS = word_set("""
+    del delete remove destroy erase trash untrash purge wipe rollback revert undo revoke ban unban
+    unsubscribe deactivate uninstall unpublish unapprove unwatch unfollow impersonate
+""")
+# These are also the names of ordinary pages, so they count only with an id or a query.
+OTHER_VERBS = word_set("""
+    accept activate add apply approve archive assign block buy cancel checkout clear clone close
+    confirm copy create decline deny disable dismiss drop duplicate edit empty enable execute flag
+    flush follow hide install invite join kill leave like lock mark merge move patrol pay pin
+    publish rebuild refund reject rename reopen resend reset restart restore retry run save send set
+    spam star start stop submit subscribe suspend switch sync toggle unblock unlock update upgrade
+    vote watch
+""")
+# In an administration area, opening the form for something new may already create it.
+ADMIN_WORDS = word_set("new editor customize compose cron import export setup repair")
+ADMIN_AREAS = word_set("acp adm admin admincp administration administrator backend manage wpadmin")
+# What follows one of these is a topic or a person, whatever it is called.
+TOPIC_FOLDERS = word_set("""
+    author blog category commands doc docs documentation faq guide guides help manual reference tag
+    tags topics tutorial user users wiki
+""")
+TEXT_KEYS = word_set("title id q s query search tag term name page category")
+COMMAND_KEYS = word_set("action do act op cmd command task operation")
+READING_COMMANDS = word_set("""
+    backlink browse compare detail details diff display download feed get help history home index
+    info list login media print raw read recent render revisions rss search show view
+""")
+ASSET_ENDINGS = word_set("avif css eot gif ico jpeg jpg js mjs otf png svg ttf webp woff woff2")
+
+SIGN_OUT = (
+    r"(?:log|sign) ?(?:out|off)|(?:end|destroy|close) ?session|sessions? ?(?:end|destroy)"
+    r"|abmelden|ausloggen|d[eé]connexion|se d[eé]connecter|cerrar sesi[oó]n|uitloggen"
+)
+SIGN_IN = r"(?:wp |service ?|user ?|special user )?(?:log|sign) ?(?:in|on)|sso"
+TOKEN_KEY = (
+    r"(?<!page)(?<!next)token|nonce|[cx]srf|sectok|(?:sess|post|form)key|^hash$|^[\da-f]{32}$"
+)
+
+
+@functools.lru_cache(maxsize=512)
+def compiled(pattern: str) -> re.Pattern[str]:
+    """Compile a pattern on first use, so that runs which do not need it do not pay for it."""
+    return re.compile(pattern)
+
+
+def words_of(name: str) -> list[str]:
+    """Split `deleteUser.php` into `delete` and `user`."""
+    stem = compiled(r"\.(?:php\d?|[sx]?html?|as[ph]x?|jspa?|cgi|pl|py|do|action)$").sub("", name)
+    return [word.lower() for word in compiled(r"[A-Z]+(?![a-z])|[^\W_][^\W_A-Z]*").findall(stem)]
+
+
+def segments_of(url: str) -> list[str]:
+    path = path_of(url).partition("?")[0]
+    return [unquote(segment.partition(";")[0]) for segment in path.split("/") if segment]
+
+
+def parameters_of(url: str) -> list[tuple[str, str]]:
+    pairs = (pair.partition("=") for pair in re.split("[&;]", url.partition("?")[2]) if pair)
+    return [(unquote_plus(key), unquote_plus(value)) for key, _, value in pairs]
+
+
+def is_asset(url: str) -> bool:
+    return url.partition("?")[0].rpartition(".")[2].lower() in ASSET_ENDINGS
+
+
+def says_sign_out(name: str) -> bool:
+    """A longer name is an article about it."""
+    words = words_of(name)
+    return len(words) <= 4 and bool(compiled(rf"(?:{SIGN_OUT})\b").search(" ".join(words)))
+
+
+def says_sign_in(name: str) -> bool:
+    return bool(compiled(SIGN_IN).fullmatch(" ".join(words_of(name))))
+
+
+def signs_out(url: str) -> bool:
+    segments = segments_of(url)[: -1 if is_asset(url) else None]
+    names = [*segments, " ".join(segments[-2:]), *itertools.chain(*parameters_of(url))]
+    return any(map(says_sign_out, names))
+
+
+def admin_area(url: str) -> str | None:
+    """Return the URL's part up to the name of an administration area, if it is in one."""
+    segments = segments_of(url)
+    for index, (parent, segment) in enumerate(zip(["", *segments], segments)):
+        is_topic = parent.lower() in TOPIC_FOLDERS and segment.isalpha()
+        if "".join(words_of(segment)) in ADMIN_AREAS and not is_topic:
+            return "/".join([site_of(url), *segments[: index + 1]])
+    return None
+
+
+def parameter_acts(key: str, value: str) -> bool:
+    key_words = words_of(key)
+    name = "".join(key_words)
+    if compiled(TOKEN_KEY).search(name):
+        return bool(value)
+    if key_words and (name.rstrip("0123456789") in COMMAND_KEYS or key_words[-1] == "action"):
+        command = words_of(value)
+        is_reading = not READING_COMMANDS.isdisjoint(command) and not has_verb(command)
+        return bool(command) and not is_reading
+    if "/" in value:  # A route, as in ?r=post/delete.
+        return path_acts(value.split("/"), has_query=True)
+    commands = key_words if name in TEXT_KEYS else key_words + words_of(value)[:1]
+    is_verb = name in OTHER_VERBS and name not in ("start", "archive")  # Those two select pages.
+    return is_verb or not DESTRUCTIVE_VERBS.isdisjoint(commands)
+
+
+def has_verb(words: Collection[str]) -> bool:
+    return not (DESTRUCTIVE_VERBS.isdisjoint(words) and OTHER_VERBS.isdisjoint(words))
+
+
+def path_acts(segments: list[str], has_query: bool) -> bool:
+    """Say whether a path holds a verb and something for it to act on."""
+    undated = compiled(r"/(?:19|20)\d\d(?:/\d\d){1,2}(?=/)").sub("", "/" + "/".join(segments))
+    has_id = compiled(r"(?i)/(?:\d+|(?=[a-f-]*\d)[\da-f-]{8,})(?:/|$)").search(undated)
+    for parent, segment in zip(["", *segments], segments):
+        words = words_of(segment)
+        if not 0 < len(words) <= 3:  # A longer name is an article's.
+            continue
+        if (has_query or has_id) and has_verb([words[0], words[-1]]):
+            return True
+        is_topic = parent.lower() in TOPIC_FOLDERS or segment.endswith((".html", ".htm"))
+        if len(words) == 1 and words[0] in DESTRUCTIVE_VERBS and len(segments) > 1 and not is_topic:
+            return True
+    return False
+
+
+def looks_like_action(url: str, start_urls: Collection[str]) -> bool:
+    parameters, segments = parameters_of(url), segments_of(url)
+    if signs_out(url) or any(itertools.starmap(parameter_acts, parameters)):
+        return True
+    if is_asset(url):
+        return path_acts(segments[:-1], has_query=False)
+    if url.partition("?")[0] in start_urls:  # Another view of a page that the user asked for.
+        return False
+    if area := admin_area(url):
+        words = [word for segment in segments for word in words_of(segment)]
+        may_act = has_verb(words) or not ADMIN_WORDS.isdisjoint(words)
+        return may_act or area not in map(admin_area, start_urls)
+    return path_acts(segments, bool(parameters))
+
+
 # == Targets =======================================================================================
 
 FILE_KINDS = {
@@ -925,7 +1082,8 @@ PLAIN_TAG = re.compile(rf"</?([a-zA-Z][-a-zA-Z0-9]*){PLAIN_ATTRIBUTES}[ \t\n]*/?
 DULL_NAME = rf"(?!(?:{'|'.join(sorted(NOTABLE_TAGS))})[ \t\n/>])[a-z][-a-z0-9]*{FOR_GOOD}"
 DULL_ATTRIBUTES = rf"""(?:[ \t\n]+{FOR_GOOD}(?:
       class="[^"]*"
-    | (?!id\b|style|href|name|xlink|background)[a-z][-a-zA-Z0-9]*{FOR_GOOD}{PLAIN_VALUE}
+    | (?!(?i:id\b|style|href|name|xlink|background|data-(?:turbo-)?method))
+      [a-z][-a-zA-Z0-9]*{FOR_GOOD}{PLAIN_VALUE}
     | style="[^"(&@]*(?:(?<![lLtT])\([^"(&@]*){{0,4}}"  # Neither url( nor image-set( nor @import.
     )){{0,32}}{FOR_GOOD}"""
 LINK_TEXT = re.compile(r"[^<]{0,300}(?:<(?!/?[aA][\s>])[^<]{0,300}){0,12}")
@@ -947,12 +1105,6 @@ SHORT_CUT = rf"""[^<]* (?: <(?:
         | <(?:(?:a|{DULL_NAME}){DULL_ATTRIBUTES}[ \t\n]+id|a\ name){CAPTURED_VALUE}{PLAIN_END}
         | (<(?:link|meta|img){PLAIN_ATTRIBUTES}[ \t\n]*/?>)
         | )"""
-
-
-@functools.lru_cache(maxsize=512)
-def late(pattern: str) -> re.Pattern[str]:
-    """Compile a pattern on first use, so that runs which do not need it do not pay for it."""
-    return re.compile(pattern)
 
 
 @functools.cache
@@ -1001,6 +1153,8 @@ def tag_links(tag: str, attributes: dict[str, str]) -> list[str]:
     values = []
     if tag in TAGS_WITH_BACKGROUND:
         names = ("background",)
+    elif attributes.get("data-method", attributes.get("data-turbo-method", "get")).lower() != "get":
+        names = ()  # A script sends it as a form, and a GET may be taken for that.
     elif tag == "input" and attributes.get("type", "").lower() != "image":
         names = ()
     elif tag == "link" and (rel := set(attributes.get("rel", "").lower().split())):
@@ -1071,7 +1225,7 @@ def raw_text_end(tag: str, text: str, start: int) -> int:
     if tag == "script":
         return script_end(text, start)
     if tag in RAW_TEXT:
-        end = late(rf"(?ai)</{tag}[{SPACE}/>]").search(text, start)
+        end = compiled(rf"(?ai)</{tag}[{SPACE}/>]").search(text, start)
         return end.start() if end else len(text)
     return len(text) if tag == "plaintext" else start
 
@@ -1079,7 +1233,7 @@ def raw_text_end(tag: str, text: str, start: int) -> int:
 def non_tag_end(text: str, start: int, xml: bool = False) -> int:
     """Return the end of the comment, declaration or lone `<` at `start`."""
     if text.startswith("<!--", start):
-        end = late(r"-?>").match(text, start + 4) or late(r"--!?>").search(text, start + 4)
+        end = compiled(r"-?>").match(text, start + 4) or compiled(r"--!?>").search(text, start + 4)
         return end.end() if end else len(text)
     if not text.startswith(("<!", "<?", "</"), start):
         return start + 1
@@ -1324,16 +1478,18 @@ QUOTE = 0  # Among open containers; a list item is the indent of its content.
 
 
 def unescape_markdown(text: str) -> str:
-    return late(ESCAPED + r"|&#?\w{1,32};").sub(lambda m: m[1] or unescape_attribute(m[0]), text)
+    return compiled(ESCAPED + r"|&#?\w{1,32};").sub(
+        lambda m: m[1] or unescape_attribute(m[0]), text
+    )
 
 
 def destination_at(text: str, start: int) -> tuple[str, int] | None:
     """Return the link destination that starts here, and its end."""
     if text.startswith("<", start):
-        match = late(r"<([^<>\n\\]*(?:\\.[^<>\n\\]*){0,999})>").match(text, start)
+        match = compiled(r"<([^<>\n\\]*(?:\\.[^<>\n\\]*){0,999})>").match(text, start)
         return (unescape_markdown(match[1]), match.end()) if match else None
     depth, end = 0, len(text)
-    for match in late(r"\\[()\\]|[()\0- ]").finditer(text, start):
+    for match in compiled(r"\\[()\\]|[()\0- ]").finditer(text, start):
         if match[0] == "(" and depth < DEEPEST_NESTING:
             depth += 1
         elif match[0] == ")" and depth:
@@ -1365,7 +1521,7 @@ class BlockFinder:
         self.closer = ""  # What ends an open fence or block of HTML.
         self.lines: list[str] = []
         self.start = 0
-        self.offset = match_end(late(FRONT_MATTER), text, 0)
+        self.offset = match_end(compiled(FRONT_MATTER), text, 0)
         for line in text[self.offset :].split("\n"):
             self.take_line(line)
             self.offset += len(line) + 1
@@ -1379,7 +1535,7 @@ class BlockFinder:
         column, kept = self.continue_containers(wide)
         continues = kept == len(self.containers)
         if continues and self.kind == "fence":
-            if late(self.closer).fullmatch(wide, column):
+            if compiled(self.closer).fullmatch(wide, column):
                 self.close()
             return
         if continues and self.kind == "html":
@@ -1399,7 +1555,7 @@ class BlockFinder:
         column = 0
         for kept, indent in enumerate(self.containers):
             if indent == QUOTE:
-                mark = late(r" {0,3}> ?").match(wide, column)
+                mark = compiled(r" {0,3}> ?").match(wide, column)
                 if not mark:
                     return column, kept
                 column = mark.end()
@@ -1411,9 +1567,9 @@ class BlockFinder:
 
     def take_underline(self, rest: str) -> bool:
         """Turn the open paragraph into a heading or the head of a table, if this line says so."""
-        if late(r" {0,3}(?:=+|-+)").fullmatch(rest):
+        if compiled(r" {0,3}(?:=+|-+)").fullmatch(rest):
             return self.close("heading")
-        if "|" in rest and late(r"[ |:]*-[-|: ]*").fullmatch(rest):
+        if "|" in rest and compiled(r"[ |:]*-[-|: ]*").fullmatch(rest):
             head = self.lines.pop()
             if len(cells_of(head)) == len(cells_of(rest)):
                 self.close()
@@ -1442,7 +1598,7 @@ class BlockFinder:
 
     def take_html(self, line: str, rest: str) -> None:
         self.lines.append(line)
-        if late(self.closer).search(rest):
+        if compiled(self.closer).search(rest):
             self.close()
 
     def take_row(self, line: str, offset: int) -> None:
@@ -1461,9 +1617,9 @@ class BlockFinder:
 
     def take_definitions(self, text: str) -> int:
         position = 0
-        while label := late(rf"[ \t]*{LABEL}:\s*").match(text, position):
+        while label := compiled(rf"[ \t]*{LABEL}:\s*").match(text, position):
             value, end = destination_at(text, label.end()) or ("", label.end())
-            tail = late(rf"(?:\s+(?:{TITLE}))?[ \t]*(?:\n|\Z)").match(text, end)
+            tail = compiled(rf"(?:\s+(?:{TITLE}))?[ \t]*(?:\n|\Z)").match(text, end)
             if end == label.end() or not tail or not label[1].strip():
                 break
             self.definitions.setdefault(label_key(label[1]), value)
@@ -1474,7 +1630,7 @@ class BlockFinder:
 def blank_marks(line: str, marks: str) -> str:
     """Put spaces for the marks that a line starts with, which are given with tabs expanded."""
     count = len(marks) - marks.count(" ")
-    return late(r"[^ \t]").sub(" ", line, count) if count else line
+    return compiled(r"[^ \t]").sub(" ", line, count) if count else line
 
 
 def is_rule(rest: str) -> bool:
@@ -1485,7 +1641,7 @@ def is_rule(rest: str) -> bool:
 def new_containers(wide: str, column: int, in_paragraph: bool) -> tuple[int, list[int]]:
     """Return where the marks of new quotes, list items and footnotes end, and which they are."""
     opened: list[int] = []
-    marks = late(r" {0,3}(?:(> ?)|(\[\^[^\]\s]+\]: *)|([-+*]|\d{1,9}[.)])(?: {1,4}(?! )| |$))")
+    marks = compiled(r" {0,3}(?:(> ?)|(\[\^[^\]\s]+\]: *)|([-+*]|\d{1,9}[.)])(?: {1,4}(?! )| |$))")
     while len(opened) < DEEPEST_NESTING and (mark := marks.match(wide, column)):
         if item := mark[3]:
             empty = mark.end() == len(wide)
@@ -1508,22 +1664,22 @@ def block_start(rest: str, in_paragraph: bool) -> tuple[str, str] | None:
         return None
     if not rest or is_rule(rest):
         return "", ""
-    if late(r"#{1,6}(?: |$)").match(rest):
+    if compiled(r"#{1,6}(?: |$)").match(rest):
         return "heading", ""
-    if fence := late(r"`{3,}(?=[^`]*$)|~{3,}").match(rest):
+    if fence := compiled(r"`{3,}(?=[^`]*$)|~{3,}").match(rest):
         return "fence", rf" {{0,3}}{fence[0][0]}{{{len(fence[0])},}}"
     if rest.startswith("<"):
         for opener, closer in HTML_BLOCKS.items():
-            if late(opener).match(rest):
+            if compiled(opener).match(rest):
                 return "html", closer
-        if not in_paragraph and late(INLINE_TAG).fullmatch(rest):
+        if not in_paragraph and compiled(INLINE_TAG).fullmatch(rest):
             return "html", "^$"
     return None
 
 
 def cells_of(row: str) -> list[re.Match[str]]:
     start, end = len(row) - len(row.lstrip()), len(row.rstrip())
-    return list(late(r"(?=[^|])[^|]*(?:(?<=\\)\|[^|]*){0,999}").finditer(row, start, end))
+    return list(compiled(r"(?=[^|])[^|]*(?:(?<=\\)\|[^|]*){0,999}").finditer(row, start, end))
 
 
 class Bracket(NamedTuple):
@@ -1545,9 +1701,9 @@ class InlineFinder:
         self.last_link = -1  # A link cannot hold another, so brackets before it are spent.
         self.unclosed: set[str] = set()
         self.code_marks: dict[int, deque[int]] = defaultdict(deque)
-        for mark in late("``*").finditer(text):
+        for mark in compiled("``*").finditer(text):
             self.code_marks[len(mark[0])].append(mark.start())
-        special = late(INLINE_SPECIAL)
+        special = compiled(INLINE_SPECIAL)
         takers = {"\\": self.take_escape, "`": self.take_code, "<": self.take_angle}
         takers.update({"[": self.take_opener, "!": self.take_opener, "]": self.take_closer})
         position = 0
@@ -1580,10 +1736,10 @@ class InlineFinder:
 
     def take_angle(self, start: int, end: int) -> int:
         autolink = r"<(?:([a-zA-Z][-+.a-zA-Z0-9]{1,31}:[^\0- <>]*)|([^\0- <>@\\]+@[-\w.]+))>"
-        if match := late(autolink).match(self.text, start):
+        if match := compiled(autolink).match(self.text, start):
             self.add("a", match[1] or f"mailto:{match[2]}", *match.span())
             return self.keep(match[0], match.end())
-        if match := late(INLINE_TAG).match(self.text, start):
+        if match := compiled(INLINE_TAG).match(self.text, start):
             self.tags.append(match.span())
             return match.end()
         for opener, closer in ("<!--", "-->"), ("<?", "?>"), ("<![CDATA[", "]]>"):
@@ -1615,23 +1771,25 @@ class InlineFinder:
         return target[1]
 
     def inline_target(self, start: int) -> tuple[str, int] | None:
-        opening = late(r"\(\s*").match(self.text, start)
+        opening = compiled(r"\(\s*").match(self.text, start)
         target = destination_at(self.text, opening.end()) if opening else None
-        tail = target and late(rf"(?:\s+(?:{TITLE}))?\s*\)").match(self.text, target[1])
+        tail = target and compiled(rf"(?:\s+(?:{TITLE}))?\s*\)").match(self.text, target[1])
         return (target[0], tail.end()) if target and tail else None
 
     def defined_target(self, label: str, end: int) -> tuple[str, int] | None:
-        if second := late(LABEL).match(self.text, end):
+        if second := compiled(LABEL).match(self.text, end):
             label, end = second[1] or label, second.end()
         value = self.definitions.get(label_key(label))
         return None if value is None else (value, end)
 
     def take_bare(self, start: int, end: int) -> int:
         """GitHub links a bare address, less the punctuation of the sentence around it."""
-        host = late(r"\w[-\w.]{0,255}").match(self.text, end)
+        host = compiled(r"\w[-\w.]{0,255}").match(self.text, end)
         if self.brackets or not host or "_" in "".join(host[0].rstrip("_.").split(".")[-2:]):
             return self.keep(self.text[start:end], end)
-        address = trim_punctuation(self.text[start : match_end(late(r"[^\s<]*"), self.text, end)])
+        address = trim_punctuation(
+            self.text[start : match_end(compiled(r"[^\s<]*"), self.text, end)]
+        )
         scheme = "http://" if address.startswith("www") else ""
         self.add("a", scheme + address, start, start + len(address))
         return self.keep(address, start + len(address))
@@ -1641,7 +1799,7 @@ def trim_punctuation(address: str) -> str:
     end, unopened = len(address), address.count(")") - address.count("(")
     while True:
         last = address[end - 1]
-        entity = last == ";" and late(r"&[a-zA-Z]+;$").search(address, max(0, end - 34), end)
+        entity = last == ";" and compiled(r"&[a-zA-Z]+;$").search(address, max(0, end - 34), end)
         if entity:
             end = entity.start()
         elif last in "?!.,:;*_~'\"" or (last == ")" and unopened > 0):
@@ -1653,8 +1811,8 @@ def trim_punctuation(address: str) -> str:
 def heading_slug(words: list[str]) -> str:
     title, emphases = "".join(words).strip(" \t\n")[:1000], 1
     while emphases:
-        title, emphases = late(r"(?<!\w)(_+)(?=[^\s_])(.*?[^\s_])\1(?!\w)").subn(r"\2", title)
-    title = unescape_attribute(late(r"\s*\n\s*").sub("", title).replace("\0", "_"))
+        title, emphases = compiled(r"(?<!\w)(_+)(?=[^\s_])(.*?[^\s_])\1(?!\w)").subn(r"\2", title)
+    title = unescape_attribute(compiled(r"\s*\n\s*").sub("", title).replace("\0", "_"))
     return "".join(filter(stays_in_slug, title.lower())).replace(" ", "-")
 
 
@@ -2145,7 +2303,7 @@ def file_path(link: str) -> str:
 
 def respelled(path: str) -> str:
     """Spell the path of a URL as `file_link` would, so that one file has one link."""
-    if "//" not in path and not late(r"[^-a-zA-Z0-9_.~:/]").search(path):
+    if "//" not in path and not compiled(r"[^-a-zA-Z0-9_.~:/]").search(path):
         return path
     doubled = "(?<=.)//+" if os.name == "nt" else "//+"  # There, //server/share is a place.
     segments = re.sub(doubled, "/", path.partition("?")[0]).split("/")
@@ -2202,7 +2360,7 @@ class Tree:
 
     def is_start_file(self, link: str) -> bool:
         """Our own report is none, and nor is the lock or metadata file of an editor or of macOS."""
-        is_page = file_kind(link) and not late(r"/\.(_|%23)[^/]*$").search(link)
+        is_page = file_kind(link) and not compiled(r"/\.(_|%23)[^/]*$").search(link)
         return link.endswith("/") or bool(is_page and link != self.report)
 
     def walk(self, top: str) -> Iterator[str]:
@@ -2344,7 +2502,7 @@ class FileLinker(Linker):
         return (not self.markdown and self.tree.published_url(url)) or DISK + url
 
     def url_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
-        from_root = base.startswith(DISK) and late(r"[/\\](?![/\\])").match(address)
+        from_root = base.startswith(DISK) and compiled(r"[/\\](?![/\\])").match(address)
         return resolve(address, ROOT if from_root else base, encoding)
 
     def link_of(self, address: str, base: str, encoding: str) -> str:
@@ -2359,7 +2517,7 @@ class FileLinker(Linker):
             return url
         if not self.markdown or link.startswith(UNROOTED):
             return link
-        if self.root and not link.startswith(self.root) and late(GITHUB_TABS).match(address):
+        if self.root and not link.startswith(self.root) and compiled(GITHUB_TABS).match(address):
             return UNROOTED + opaque(address)  # It leaves the files for a page of GitHub's own.
         return link + LISTING if os.path.isdir(file_path(link)) else link
 
@@ -2703,6 +2861,7 @@ class Access:
     def __init__(self, options: Options, targets: Targets) -> None:
         self.options, self.logins = options, targets.logins
         self.start_origins = set(map(origin_of, targets.links))
+        self.start_pages = {re.split("[?#]", link)[0] for link in targets.links}
         self.start_schemes = {link.partition(":")[0] for link in targets.links}
         self.accepted = {parse_host_name(h, "--accepted-hosts") for h in options.accepted_hosts}
         self.sections = {parse_host_name(h, "[host]"): keys for h, keys in options.hosts.items()}
@@ -2755,6 +2914,12 @@ class Access:
             values["username"] = entry.get("login", "")
             values["password"] = values.get("password") or entry.get("password")
         return Options(values)
+
+    def sends_credentials(self, url: str) -> bool:
+        options = self.options_for(origin_of(url))
+        has_header = options.header != without_secrets(vars(options))["header"]
+        has_login = options.username is not None or options.client_cert
+        return bool(has_header or has_login or cookie_header(self.cookies, url))
 
     def headers_for(self, origin: str) -> dict[str, str]:
         options = self.options_for(origin)
@@ -4186,7 +4351,13 @@ class Scope:
             return "excluded"
         if url.startswith(UNROOTED) or (url[0] != MALFORMED and self.policy(url) == "ignore"):
             return "ignored"
-        return None
+        return "action" if self.is_action(url) else None
+
+    def is_action(self, url: str) -> bool:
+        if not (url.startswith(WEB) and self.access.sends_credentials(url)):
+            return False
+        starts = self.access.start_pages
+        return looks_like_action(url, starts) and not self.matches(self.options.safe, url)
 
     def is_within(self, url: str) -> bool:
         return not self.within or self.is_under(self.within, url)
@@ -4218,7 +4389,6 @@ def is_trap(url: str) -> bool:
 
 # == Verdicts ======================================================================================
 
-SIGN_IN = r"(?:(?:wp-|service)?(?:log|sign)[-_]?(?:in|on)|sso)(?:\.[a-z]{2,6})?"
 UNVERIFIED_ERRORS = "too-large", "host-down", "rate-limit"
 
 
@@ -4288,19 +4458,15 @@ class Result:
         return str(self.status if self.status and telling else self.reason)
 
 
-def segments_of(url: str) -> list[str]:
-    return re.findall("[^/]+", re.split("[?;]", path_of(url).lower())[0])
-
-
 def ends_at_sign_in(link: str, chain: Chain) -> bool:
     """A chain that passes a sign-in address and comes back to where it was has signed in."""
     if not chain.redirects:
         return False
     paths = [segments_of(url) for url in (link, *(hop.url for hop in chain.redirects))]
-    if paths[0] and late(SIGN_IN).fullmatch(paths[0][-1]):
+    if paths[0] and says_sign_in(paths[0][-1]):
         return False
     for n, path in enumerate(paths):
-        if any(map(late(SIGN_IN).fullmatch, set(path).difference(paths[0]))):
+        if any(map(says_sign_in, set(path).difference(paths[0]))):
             return paths[-1] not in paths[:n] or bool(chain.response.error)
     return False
 
@@ -4494,7 +4660,9 @@ class Navigator:
         if visit.roles & (START | ROBOTS) and url == visit.url:
             return None
         if visit.roles & START and url.startswith((*WEB, "/")):  # The site may have moved house.
-            return "excluded" if self.scope.is_excluded(url) else None
+            if self.scope.is_excluded(url):
+                return "excluded"
+            return "action" if self.scope.is_action(url) else None
         return self.scope.skip_reason(url, sought=bool(visit.roles & (ROBOTS | SITEMAP)))
 
     def robots_allow(self, visit: Visit, url: str) -> bool | None:
@@ -5031,7 +5199,7 @@ def one_edit_apart(word: str, other: str) -> bool:
 
 
 def digits_of(name: str) -> str:
-    return late(r"%20|[^\d%]+").sub("", name)
+    return compiled(r"%20|[^\d%]+").sub("", name)
 
 
 def stem_of(name: str) -> str:
@@ -5047,7 +5215,7 @@ def halves(name: str, change: int = 0) -> list[tuple[int, str, str]]:
 
 
 def outline(name: str) -> str:
-    return late("[-_ ]+").sub("-", unquote(name).lower())
+    return compiled("[-_ ]+").sub("-", unquote(name).lower())
 
 
 class Speller:
@@ -5077,7 +5245,7 @@ class Speller:
 
 
 def plain_form(link: str) -> str:
-    return late(r"\.(?:html?|md)$").sub("", link.lower()).rstrip("/")
+    return compiled(r"\.(?:html?|md)$").sub("", link.lower()).rstrip("/")
 
 
 def namesake_key(link: str) -> str:
@@ -5168,7 +5336,7 @@ class Hinter:
 
     def moved(self, link: str) -> str | None:
         namesakes = self.by_name.get(namesake_key(link), ())
-        generic = late(r"(?i)/(?:(?:index|readme|default)\b[^/]*)?$").search(link)
+        generic = compiled(r"(?i)/(?:(?:index|readme|default)\b[^/]*)?$").search(link)
         return namesakes[0] if len(namesakes) == 1 and not generic else None
 
     def root_hint(self, link: str) -> str | None:
@@ -5198,6 +5366,7 @@ REMEDIES = {
     "host-down": "--timeout",
     "excluded": "--exclude, --include, --ignore",
     "robots": "--robots, --external",
+    "action": "--safe",
     "baseline": "--baseline",
     "scheme": "not http or https",
 }

@@ -444,6 +444,54 @@ def test_a_bad_start_url_is_refused_without_its_password():
     assert "cret" not in str(caught.value)
 
 
+# == Actions =======================================================================================
+
+ACTIONS = """
+    /logout /users/sign_out /Account/LogOff /w?title=Special:UserLogout /?logout /session/destroy
+    /delete.php?id=3 /notes/12/delete /posts/my-post/delete /files/remove/a.png /deleteUser?u=ann
+    /t/5/lock /cart?add=7 /x?mode=delete /index.php?r=post/delete&id=3 /p?action=edit /p?do=frob
+    /p?_wpnonce=ab /p?sesskey=1 /p?csrf_token=x /p?0123456789abcdef0123456789abcdef=1
+    /p?action=delete_history /admin/ /blog/wp-admin/users.php /administrator/index.php
+""".split()
+READINGS = """
+    /docs/install/ /api/delete.html /view.php?id=7 /blog/how-to-delete-a-file /docs/delete/
+    /2024/05/delete-files/ /w?title=Delete /w?title=Tokens /w?title=A&action=history /author/admin/
+    /blog/why-you-should-always-log-out /img/delete.png?v=2 /admin/site.css /list?start=20
+    /list?page_token=x /search?q=remove /catalog/outdoor /blog/office
+""".split()
+
+
+@pytest.mark.parametrize("path", ACTIONS + READINGS)
+def test_actions_are_told_from_pages(path):
+    acts = linkcheck.looks_like_action("http://h.test" + path, ["http://h.test/"])
+    assert acts == (path in ACTIONS)
+
+
+@pytest.mark.parametrize(
+    ("path", "acts"),
+    [("users/", False), ("edit.php?paged=2", False), ("post-new.php", True), ("cache/flush", True)],
+)
+def test_in_the_administration_area_of_the_start_only_forms_and_verbs_are_held(path, acts):
+    starts = ["http://h.test/admin/edit.php"]
+    assert linkcheck.looks_like_action("http://h.test/admin/" + path, starts) == acts
+
+
+@pytest.mark.parametrize("login", [{"cookies": "c.txt"}, {"username": "a"}, {"header": "X-Key: k"}])
+def test_a_request_with_credentials_is_no_action(site, login):
+    write({"c.txt": "127.0.0.1\tFALSE\t/\tFALSE\t0\tsid\t1"})
+    site["/"], site["/hop"] = links("/logout", "/hop", "/n/1/delete"), redirect("/n/2/delete")
+    report = crawl(site / "/", safe="/n/1/", **login)
+    assert {request.target for request in site.log} == {"/", "/hop", "/n/1/delete"}
+    assert "2 skipped (action: --safe)" in report.statistics()[3]
+    assert len(broken(crawl(site / "/"))) == 3
+
+
+def test_a_link_that_stands_for_another_method_is_never_requested(site):
+    site["/"] = '<a href=/1 data-method="delete"><a data-turbo-method=post href=/2>'
+    site["/"] = site.routes["/"] + "<a href=/3 data-method=GET>"
+    assert broken(check(site / "/")) == [site / "/3"]
+
+
 # == CSS and HTML ==================================================================================
 
 
