@@ -97,6 +97,75 @@ __all__ = ["Report", "Result", "Source", "UsageError", "check", "crawl", "crawl_
 __version__ = "1.0.0"
 
 
+# == Text ==========================================================================================
+
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+STRAY_BYTES = "linkcheck-stray-bytes"
+
+
+def read_stray_bytes(error: UnicodeError) -> tuple[str, int]:
+    """In a text that names no charset, what is not UTF-8 is windows-1252, as in a browser."""
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error(STRAY_BYTES, read_stray_bytes)
+
+
+def byte_order_mark(data: bytes) -> bytes:
+    return next(filter(data.startswith, BYTE_ORDER_MARKS), b"")
+
+
+def decoded(chunks: Iterable[bytes], codec: str | None) -> Iterator[str]:
+    """Yield text whose lines all end with a line feed. `codec` is None if none was declared."""
+    errors = "replace" if codec else STRAY_BYTES
+    characters = codecs.getincrementaldecoder(codec or "utf-8")(errors)
+    decoder = io.IncrementalNewlineDecoder(characters, translate=True)
+    for chunk in chunks:
+        text = decoder.decode(chunk)
+        yield text.replace("\0", "\ufffd") if b"\0" in chunk else text
+    yield decoder.decode(b"", True)
+
+
+def text_of(data: bytes) -> str:
+    mark = byte_order_mark(data)
+    return "".join(decoded([data[len(mark) :]], BYTE_ORDER_MARKS.get(mark)))
+
+
+def printable(text: str) -> str:
+    """Return text on one line, with nothing in it that could steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count} {noun if count == 1 else plural or noun + 's'}"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:16]
+
+
+def word_set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+@functools.lru_cache(maxsize=512)
+def compiled(pattern: str) -> re.Pattern[str]:
+    """Compile a pattern on first use, so that runs which do not need it do not pay for it."""
+    return re.compile(pattern)
+
+
+def match_end(pattern: re.Pattern[str], text: str, start: int) -> int:
+    match = pattern.match(text, start)
+    return match.end() if match else start
+
+
 # == Options =======================================================================================
 
 
@@ -111,14 +180,11 @@ def failing_as(what: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise UsageError(f"{what}: {error.strerror or error}") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{what}: it is not UTF-8 text") from None
 
 
-def read_text(path: str, what: str, errors: str = "strict") -> str:
-    failing = failing_as(f"cannot read the {what} {path}")
-    with failing, open(path, encoding="utf-8-sig", errors=errors) as file:
-        return file.read()
+def read_text(path: str, what: str) -> str:
+    with failing_as(f"cannot read the {what} {path}"), open(path, "rb") as file:
+        return text_of(file.read())
 
 
 def whole(least: int, most: int = 10**9) -> Callable[[str], int]:
@@ -495,6 +561,70 @@ READ_NOTHING, READ_PAGE, READ_SITEMAP, READ_ROBOTS = range(4)
 Found = tuple[int, str, str, str, str]
 
 
+class Links:
+    """What an extractor has found in one document so far. The links are kept in columns."""
+
+    def __init__(self) -> None:
+        self.values: list[str] = []
+        self.tags: list[str] = []
+        self.written: list[str] = []
+        self.texts: list[str] = []
+        self.lines: list[int] = []
+        self.columns: list[int] = []
+        self.anchors: list[str] = []
+        self.sheets: list[str] = []
+        self.traits: set[str] = set()
+        self.base: str | None = None
+        self.title: str | None = None
+        self.refresh: str | None = None
+        # Where the next stretch of text begins.
+        self.line = 1
+        self.column = 1
+
+    def add(self, found: Sequence[Found], text: str, end: int = 0) -> None:
+        """Take the links of `text`, in order. The next call goes on from offset `end`."""
+        fields: list[Any] = list(itertools.chain.from_iterable(found))  # zip(*) is slower.
+        self.tags += fields[1::5]
+        self.values += fields[2::5]
+        self.written += fields[3::5]
+        self.texts += fields[4::5]
+        line, line_start = self.line, 1 - self.column
+        lines, columns = self.lines, self.columns
+        previous = 0
+        for offset in (*fields[::5], end):
+            newline = text.rfind("\n", previous, offset)
+            if newline >= 0:
+                line += text.count("\n", previous, offset)
+                line_start = newline + 1
+            lines.append(line)
+            columns.append(offset - line_start + 1)
+            previous = offset
+        self.line, self.column = lines.pop(), columns.pop()
+
+    def add_at(self, line: int, column: int, tag: str, value: str, written: str) -> None:
+        self.line, self.column = line, column
+        self.add([(0, tag, value, written, "")], "")
+
+    def keep_tags(self, tags: Collection[str]) -> None:
+        wanted = [tag in tags for tag in self.tags]
+        columns: list[list[Any]] = [self.values, self.tags, self.written, self.texts]
+        for column in *columns, self.lines, self.columns:
+            column[:] = itertools.compress(column, wanted)
+        self.sheets = sorted(set(self.sheets).intersection(self.values))
+
+
+class Trait:
+    """What a page may show about itself, beside its links."""
+
+    NOFOLLOW = "nofollow"
+    SIGN_IN = "sign-in"  # It offers a way to sign in.
+    SIGN_OUT = "sign-out"
+    SCRIPT = "script"
+    BLANK = "blank"  # It has no text,
+    SHORT = "short"  # or next to none.
+    ERROR = "error"  # It says that it is an error page.
+
+
 class Source(NamedTuple):
     """One occurrence of a link. Lines and columns count characters, from 1."""
 
@@ -780,10 +910,6 @@ def parse_host_name(text: str, option: str) -> str:
 # query's keys and values) are split into words, and the rules go by kinds of word.
 
 
-def word_set(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 # These verbs act on whatever stands beside them in an address.
 DESTRUCTIVE_VERBS = word_set("""
     del delete remove destroy erase trash untrash purge wipe rollback revert undo revoke ban unban
@@ -822,12 +948,6 @@ SIGN_IN = r"(?:wp |service ?|user ?|special user )?(?:log|sign) ?(?:in|on)|sso"
 TOKEN_KEY = (
     r"(?<!page)(?<!next)token|nonce|[cx]srf|sectok|(?:sess|post|form)key|^hash$|^[\da-f]{32}$"
 )
-
-
-@functools.lru_cache(maxsize=512)
-def compiled(pattern: str) -> re.Pattern[str]:
-    """Compile a pattern on first use, so that runs which do not need it do not pay for it."""
-    return re.compile(pattern)
 
 
 def words_of(name: str) -> list[str]:
@@ -1016,15 +1136,15 @@ CSS_TOKEN = rf"""(?isx) (?=[/"'\\@uUiI()]) (?:
     | (?P<set>image-set\() | (?P<open>\() | (?P<close>\)) | \\. )"""
 
 
-def css_links(css: str) -> Iterator[tuple[int, str, bool, str]]:
-    """Yield each link's offset and value, whether it is imported, and how it was written."""
+def css_links(css: str, offset: int = 0) -> Iterator[tuple[Found, bool]]:
+    """Yield each link, and whether it is imported. `offset` is that of the CSS in its document."""
     depth = 0  # Of parentheses within image-set(), where a plain string is a URL too.
     for match in re.finditer(CSS_TOKEN, css):
         kind = match.lastgroup
         if kind == "url" or (kind == "string" and (match["import"] or depth == 1)):
             value = css_value(match[kind])
             if value and not value.startswith("#"):
-                yield match.start(), value, bool(match["import"]), match[0]
+                yield (offset + match.start(), "style", value, match[0], ""), bool(match["import"])
         elif kind == "set" or (depth and kind == "open"):
             depth += 1
         elif depth and kind == "close":
@@ -1045,93 +1165,91 @@ def css_escape(match: re.Match[str]) -> str:
     return html.unescape(f"&#x{match[1]};") if match[1] else match[2] or ""
 
 
+def stylesheet_links(css: str) -> Links:
+    links, found = Links(), list(css_links(css))
+    links.add([link for link, _ in found], css)
+    links.sheets += [link[2] for link, imported in found if imported]
+    return links
+
+
 # == HTML ==========================================================================================
+
+# A page is read in two tiers. One pattern steps over the markup that can hold no link, and takes
+# the plain `<a href>` and the plain id, which between them are nearly all that matters. Wherever it
+# stops, the Scanner finds the end of the tag as the HTML standard does, and html.parser reads its
+# attributes. html.parser is given whole tags only, because it reads 10 MB/s, takes quadratic time
+# over unfinished markup, and differs between versions in where comments and raw text end.
 
 LINK_ATTRIBUTES = {
     **dict.fromkeys(("audio", "embed", "frame", "iframe", "input", "track"), ("src",)),
     **dict.fromkeys(("a", "image", "use", "feimage"), ("href", "xlink:href")),
-    **dict.fromkeys(("img", "source"), ("src", "srcset")),
+    **dict.fromkeys(("img", "source"), ("src", "srcset", "data-src", "data-srcset")),
     "area": ("href",),
     "link": ("href", "imagesrcset"),
+    "meta": ("content",),
     "object": ("data",),
     "script": ("src", "href", "xlink:href"),
     "video": ("src", "poster"),
 }
 TAGS_WITH_BACKGROUND = "body", "table", "thead", "tbody", "tfoot", "tr", "td", "th"
-RAW_TEXT = "script", "style", "textarea", "title", "xmp", "iframe", "noembed", "noframes"
-LINK_TAGS = sorted({*LINK_ATTRIBUTES, *TAGS_WITH_BACKGROUND, "meta", "style"})
-NOTABLE_TAGS = {*LINK_ATTRIBUTES, *RAW_TEXT, "plaintext", "base", "meta", "template"}
+LINK_TAGS = sorted({*LINK_ATTRIBUTES, *TAGS_WITH_BACKGROUND, "style"})
+PREVIEW_IMAGES = word_set(
+    "og:image og:image:url og:image:secure_url twitter:image twitter:image:src"
+)
+NO_LINK_RELATIONS = word_set("preconnect dns-prefetch pingback")
+RAW_TEXT = word_set("script style textarea title xmp iframe noembed noframes plaintext")
+NOTABLE_TAGS = {*LINK_ATTRIBUTES, *RAW_TEXT, "base", "form", "svg", "template"}
 SPACE = " \t\n\f\r"
 
 # Any tag, as the HTML standard delimits it.
-TAG_NAME = re.compile(rf"</?([a-zA-Z][^{SPACE}/>]*)")
+TAG_NAME = re.compile(rf"<(/?[a-zA-Z][^{SPACE}/>]*)")
 ATTRIBUTE = (
     rf"([^{SPACE}/>][^{SPACE}/>=]*)"
     rf"""(?:[{SPACE}]*=[{SPACE}]*("[^"]*"?|'[^']*'?|[^{SPACE}>]*))?"""
 )
 SOME_ATTRIBUTES = re.compile(rf"[{SPACE}/]*(?:{ATTRIBUTE}[{SPACE}/]*){{0,64}}")
-EACH_ATTRIBUTE = re.compile(rf" ?{ATTRIBUTE}")
-SCRIPT_MARKS = re.compile(rf"(?ai)<!(?=--)|-->|</?script[{SPACE}/>]")
-
-# Plainly written tags, which need no tokeniser. No repeat here gains by giving back what it took,
-# and saying so is a fifth faster where Python has (and has mended) possessive repeats.
-FOR_GOOD = "+" if sys.version_info >= (3, 11, 5) else ""
-PLAIN_VALUE = rf"""(?:="[^"]*"|='[^']*'|=[^{SPACE}"'>][^{SPACE}>]*|)"""
-PLAIN_ATTRIBUTES = rf"(?:[ \t\n]+[-a-zA-Z0-9_:.]+{PLAIN_VALUE}){{0,32}}{FOR_GOOD}"
-PLAIN_TAG = re.compile(rf"</?([a-zA-Z][-a-zA-Z0-9]*){PLAIN_ATTRIBUTES}[ \t\n]*/?>")
-DULL_NAME = rf"(?!(?:{'|'.join(sorted(NOTABLE_TAGS))})[ \t\n/>])[a-z][-a-z0-9]*{FOR_GOOD}"
-DULL_ATTRIBUTES = rf"""(?:[ \t\n]+{FOR_GOOD}(?:
-      class="[^"]*"
-    | (?!(?i:id\b|style|href|name|xlink|background|data-(?:turbo-)?method))
-      [a-z][-a-zA-Z0-9]*{FOR_GOOD}{PLAIN_VALUE}
-    | style="[^"(&@]*(?:(?<![lLtT])\([^"(&@]*){{0,4}}"  # Neither url( nor image-set( nor @import.
-    )){{0,32}}{FOR_GOOD}"""
-LINK_TEXT = re.compile(r"[^<]{0,300}(?:<(?!/?[aA][\s>])[^<]{0,300}){0,12}")
+SCRIPT_MARKS = rf"(?ai)<!(?=--)|-->|</?script[{SPACE}/>]"
+LINK_TEXT = r"[^<]{0,300}(?:<(?!/?[aA][\s>])[^<]{0,300}){0,12}"
 LINK_TEXT_REACH = 4000  # More than LINK_TEXT can look ahead.
 
-PLAIN_END = rf"{DULL_ATTRIBUTES}[ \t\n]*/?>"
+# The first tier. It knows only plainly written markup, and stops at anything else. No repeat in it
+# gains by backtracking, and saying so is a fifth faster where Python has sound possessive repeats.
+POSSESSIVE = "+" if sys.version_info >= (3, 11, 5) else ""
+DULL_NAME = rf"(?!(?:{'|'.join(sorted(NOTABLE_TAGS))})[ \t\n/>])[a-z][-a-z0-9]*{POSSESSIVE}"
+DULL_ATTRIBUTES = rf"""(?:[ \t\n]+{POSSESSIVE}(?:
+      class="[^"]*"
+    | (?!id\b|style|href|name|xlink|background|data-(?:turbo-)?method)[a-z][-a-z0-9]*{POSSESSIVE}
+      (?:="[^"]*"|='[^']*'|=[^{SPACE}"'>][^{SPACE}>]*|)
+    | style="[^"(&@]*(?:(?<![lLtT])\([^"(&@]*){{0,4}}"  # Neither url( nor image-set( nor @import.
+    )){{0,32}}{POSSESSIVE}"""
+DULL_END = rf"{DULL_ATTRIBUTES}[ \t\n]*/?>"
 CAPTURED_VALUE = rf"""=["']?(
       (?<=")[^"]*(?=") | (?<=')[^']*(?=') | (?<==)[^{SPACE}"'>][^{SPACE}>]*(?![^{SPACE}>])
     )["']?"""
-
-# Steps over all that can hold no link or anchor, then takes the next plain `<a href>`, anchor or
-# other tag without content of its own kind. Nearly every byte of a page goes through this alone.
-SHORT_CUT = rf"""[^<]* (?: <(?:
-            /[a-z][a-z0-9]*{FOR_GOOD}>
+NEXT_PLAIN_LINK = rf"""(?x) [^<]* (?: <(?:
+            /(?!svg)[a-z][a-z0-9]*{POSSESSIVE}>
           | (?:span|div|code|li|p|td)(?:\ class="[^"]*"|)>  # The commonest, tried first for speed.
-          | {DULL_NAME}{PLAIN_END}
-        ) [^<]*{FOR_GOOD} ){{0,500}}{FOR_GOOD}
-    (?:   (<a{DULL_ATTRIBUTES}[ \t\n]+href{CAPTURED_VALUE}{PLAIN_END}) (?=(%s))
-        | <(?:(?:a|{DULL_NAME}){DULL_ATTRIBUTES}[ \t\n]+id|a\ name){CAPTURED_VALUE}{PLAIN_END}
-        | (<(?:link|meta|img){PLAIN_ATTRIBUTES}[ \t\n]*/?>)
+          | {DULL_NAME}{DULL_END}
+        ) [^<]*{POSSESSIVE} ){{0,500}}{POSSESSIVE}
+    (?:   (<a{DULL_ATTRIBUTES}[ \t\n]+href{CAPTURED_VALUE}{DULL_END}) (?=(%s))
+        | <(?:(?:a|{DULL_NAME}){DULL_ATTRIBUTES}[ \t\n]+id|a\ name){CAPTURED_VALUE}{DULL_END}
         | )"""
-
-
-@functools.cache
-def short_cut(texts: bool) -> re.Pattern[str]:
-    return re.compile(SHORT_CUT % (LINK_TEXT.pattern if texts else ""), re.VERBOSE)
 
 
 def unescape_attribute(value: str) -> str:
     """Decode character references by the rule for attributes, which leaves `&copy=1` alone."""
     if "&" not in value:
         return value
-    return re.sub(r"&(?:#([xX])0*([0-9a-fA-F]+);?|#0*([0-9]+);?|(\w+[;=]?))", reference, value)
+    references = r"&(?:#([xX])0*([0-9a-fA-F]+);?|#0*([0-9]+);?|([a-zA-Z0-9]+[;=]?))"
+    return compiled(references).sub(character_of, value)
 
 
-def reference(match: re.Match[str]) -> str:
-    if match[4]:
-        return named_references.get(match[4], match[0])
-    number = int((match[2] or match[3])[:9], 16 if match[1] else 10)  # Nine digits are too many.
+def character_of(reference: re.Match[str]) -> str:
+    is_hexadecimal, hexadecimal, decimal, name = reference.groups()
+    if name:
+        return named_references.get(name, reference[0])
+    number = int((hexadecimal or decimal)[:9], 16 if is_hexadecimal else 10)  # Nine are too many.
     return html.unescape(f"&#{number};") or chr(number)
-
-
-def plain_attributes(written: str) -> dict[str, str]:
-    """Read attributes that are plainly written. Of two with one name, the first wins."""
-    return {
-        name.lower(): unescape_attribute(value[1:-1] if value[:1] in "\"'" else value)
-        for name, value in reversed(EACH_ATTRIBUTE.findall(written))
-    }
 
 
 def srcset_links(srcset: str) -> list[str]:
@@ -1147,66 +1265,124 @@ def refresh_links(content: str) -> list[str]:
     return [match[2].partition(match[1])[0] if match[1] else match[2].rstrip()]
 
 
-def tag_links(tag: str, attributes: dict[str, str]) -> list[str]:
-    """Return every URL that a browser loads or offers for a tag."""
-    names: Sequence[str] = LINK_ATTRIBUTES.get(tag, ())
-    values = []
-    if tag in TAGS_WITH_BACKGROUND:
-        names = ("background",)
-    elif attributes.get("data-method", attributes.get("data-turbo-method", "get")).lower() != "get":
-        names = ()  # A script sends it as a form, and a GET may be taken for that.
-    elif tag == "input" and attributes.get("type", "").lower() != "image":
-        names = ()
-    elif tag == "link" and (rel := set(attributes.get("rel", "").lower().split())):
-        names = () if rel <= {"preconnect", "dns-prefetch"} else names
-    elif tag == "meta" and attributes.get("http-equiv", "").lower() == "refresh":
-        values = refresh_links(attributes.get("content", ""))
-    for name in names:
-        if name in attributes:
-            values += srcset_links(attributes[name]) if "srcset" in name else [attributes[name]]
-    if tag not in ("a", "area"):  # Only these can lead to the page itself.
-        values = [value for value in values if value.strip(SPACE)[:1] not in ("", "#")]
-    if "(" in attributes.get("style", ""):
-        values += [value for _, value, _, _ in css_links(attributes["style"])]
-    return values
-
-
 class Element(NamedTuple):
     """What a start tag means for us."""
 
     tag: str
     attributes: dict[str, str]
-    values: list[str]
+    links: list[tuple[str, str]]  # The tag that each counts under, and its value.
     anchors: list[str]
-    is_sheet: bool
-    description: str
+    traits: list[str]
 
 
-def element_of(tag: str, attributes: dict[str, str]) -> Element:
+def relations(attributes: dict[str, str]) -> set[str]:
+    return set(attributes.get("rel", "").lower().split())
+
+
+def is_refresh(attributes: dict[str, str]) -> bool:
+    return attributes.get("http-equiv", "").lower() == "refresh"
+
+
+def link_attributes(tag: str, attributes: dict[str, str]) -> Sequence[str]:
+    """Return the names of the attributes in which a browser would find URLs to load or offer."""
+    method = attributes.get("data-method") or attributes.get("data-turbo-method") or "get"
+    if tag in TAGS_WITH_BACKGROUND:
+        return ("background",)
+    if tag == "meta":
+        name = attributes.get("property") or attributes.get("name", "")
+        has_links = is_refresh(attributes) or name.lower() in PREVIEW_IMAGES
+    elif tag == "input":
+        has_links = attributes.get("type", "").lower() == "image"
+    elif tag == "link":
+        has_links = not relations(attributes) or not relations(attributes) <= NO_LINK_RELATIONS
+    else:
+        has_links = method.lower() == "get"  # A script sends any other as a form.
+    return LINK_ATTRIBUTES.get(tag, ()) if has_links else ()
+
+
+def attribute_links(tag: str, attributes: dict[str, str]) -> Iterator[tuple[str, str]]:
+    for name in filter(attributes.__contains__, link_attributes(tag, attributes)):
+        text = attributes[name]
+        if name.startswith("data-") and "{" in text:  # A script fills this one in.
+            continue
+        if "srcset" in name:
+            values = srcset_links(text)
+        else:
+            values = refresh_links(text) if is_refresh(attributes) else [text]
+        for value in values:
+            # Only these two can lead to the page itself.
+            if tag in ("a", "area") or value.strip(SPACE)[:1] not in ("", "#"):
+                yield tag, value
+    if "(" in attributes.get("style", ""):
+        yield from (("style", link[2]) for link, _ in css_links(attributes["style"]))
+
+
+def element_traits(tag: str, attributes: dict[str, str]) -> Iterator[str]:
+    is_robots = tag == "meta" and attributes.get("name", "").lower() == "robots"
+    submits = tag == "form" or (tag == "a" and not link_attributes(tag, attributes))
+    if tag == "script":
+        yield Trait.SCRIPT
+    if is_robots and says_nofollow(attributes.get("content", "")):
+        yield Trait.NOFOLLOW
+    if tag == "input" and attributes.get("type", "").lower() == "password":
+        yield Trait.SIGN_IN
+    if submits and signs_out(attributes.get("action") or attributes.get("href", "")):
+        yield Trait.SIGN_OUT
+
+
+def says_nofollow(directives: str) -> bool:
+    return not {"nofollow", "none"}.isdisjoint(directives.lower().replace(",", " ").split())
+
+
+def attribute_runs(text: str, start: int) -> list[int]:
+    """Return the bounds of a tag's attributes, in runs. The last is at its `>`, if it has one."""
+    bounds = [start]
+    while bounds[-1] < len(text) and text[bounds[-1]] != ">":
+        bounds.append(match_end(SOME_ATTRIBUTES, text, bounds[-1]))
+    return bounds
+
+
+class TagParser(HTMLParser):
+    """Reads the attributes of one start tag."""
+
+    # html.parser would misread these, so they pass through it percent-encoded.
+    misread = re.compile(rf"[&%]|[^\S{SPACE}]|(?<==)=")
+
+    def __init__(self, written: str, name_end: int) -> None:
+        super().__init__()
+        self.attributes: dict[str, str] = {}
+        bounds = attribute_runs(written, name_end)
+        for start, end in zip(bounds, bounds[1:]):
+            run = self.misread.sub(lambda match: quote(match[0]), written[start:end])
+            self.reset()
+            self.feed(f"<tag {run}>")
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        for name, value in attrs:  # Of two with one name, the first wins.
+            self.attributes.setdefault(name, unescape_attribute(unquote(value or "")))
+
+
+def parse_element(written: str) -> Element:
+    name_end = match_end(TAG_NAME, written, 0)
+    tag, attributes = written[1:name_end].lower(), TagParser(written, name_end).attributes
     naming = ("id", "name") if tag == "a" else ("id",)
     anchors = [attributes[name] for name in naming if name in attributes]
-    is_sheet = tag == "link" and "stylesheet" in attributes.get("rel", "").lower().split()
-    description = html.escape(attributes["alt"][:300]) if "alt" in attributes else ""
-    return Element(tag, attributes, tag_links(tag, attributes), anchors, is_sheet, description)
+    links = list(attribute_links(tag, attributes))
+    return Element(tag, attributes, links, anchors, list(element_traits(tag, attributes)))
 
 
-def plain_element(written: str) -> Element:
+memoised_element = functools.lru_cache(maxsize=4096)(parse_element)
+
+
+def element_of(written: str) -> Element:
     """Most tags of a site are repeats. The huge ones, with inline images, are not remembered."""
-    return (remembered_element if len(written) < 1000 else read_element)(written)
-
-
-def read_element(written: str) -> Element:
-    name_end = match_end(TAG_NAME, written, 0)
-    return element_of(written[1:name_end].lower(), plain_attributes(written[name_end:]))
-
-
-remembered_element = functools.lru_cache(maxsize=4096)(read_element)
+    return memoised_element(written) if len(written) < 1000 else parse_element(written)
 
 
 def script_end(text: str, start: int) -> int:
     """Find `</script`. After `<!--`, a nested `<script` takes the next one for itself."""
     commented = nested = False
-    for match in SCRIPT_MARKS.finditer(text, start):
+    for match in compiled(SCRIPT_MARKS).finditer(text, start):
         if match[0] == "<!":
             commented = True
         elif match[0] == "-->":
@@ -1218,16 +1394,6 @@ def script_end(text: str, start: int) -> int:
         else:
             return match.start()
     return len(text)
-
-
-def raw_text_end(tag: str, text: str, start: int) -> int:
-    """Return where the content that is not markup ends: at `start`, for most elements."""
-    if tag == "script":
-        return script_end(text, start)
-    if tag in RAW_TEXT:
-        end = compiled(rf"(?ai)</{tag}[{SPACE}/>]").search(text, start)
-        return end.start() if end else len(text)
-    return len(text) if tag == "plaintext" else start
 
 
 def non_tag_end(text: str, start: int, xml: bool = False) -> int:
@@ -1242,73 +1408,84 @@ def non_tag_end(text: str, start: int, xml: bool = False) -> int:
     return len(text) if found < 0 else found + len(closer)
 
 
-def attribute_runs(text: str, start: int) -> list[int]:
-    """Return the bounds of a tag's attributes, in runs. The last is at its `>`, if it has one."""
-    bounds = [start]
-    while bounds[-1] < len(text) and text[bounds[-1]] != ">":
-        bounds.append(match_end(SOME_ATTRIBUTES, text, bounds[-1]))
-    return bounds
+class Markup(NamedTuple):
+    """A tag, or with no name a comment, a declaration or a lone `<`."""
+
+    name: str  # In lower case. An end tag's begins with a slash.
+    start: int
+    end: int  # Past the end of the text, if the tag is unfinished.
+    content_end: int  # The end of the raw text that follows it, as in a script.
+    is_empty: bool = False  # It closes itself.
+
+    @property
+    def is_start_tag(self) -> bool:
+        return self.name[:1].isalpha()
 
 
-def match_end(pattern: re.Pattern[str], text: str, start: int) -> int:
-    match = pattern.match(text, start)
-    return match.end() if match else start
+class Scanner:
+    """Finds where each piece of markup ends, as the HTML standard does."""
+
+    def __init__(self, xml: bool = False) -> None:
+        self.xml = xml
+        self.open_svgs = 0  # Within these, as in XML, `/>` closes an element.
+
+    def markup_in(self, text: str) -> Iterator[Markup]:
+        position = 0
+        while (start := text.find("<", position)) >= 0:
+            markup = self.markup_at(text, start)
+            self.step_over(markup)
+            yield markup
+            position = markup.content_end
+
+    def markup_at(self, text: str, start: int) -> Markup:
+        opening = TAG_NAME.match(text, start)
+        if not opening:
+            end = non_tag_end(text, start, self.xml)
+            return Markup("", start, end, end)
+        name = opening[1].lower()
+        end = attribute_runs(text, opening.end())[-1] + 1
+        as_xml = self.xml or self.open_svgs > 0 or name == "svg"
+        is_empty = as_xml and text.startswith("/>", end - 2)
+        if is_empty or name not in (("script", "style") if as_xml else RAW_TEXT):
+            return Markup(name, start, end, end, is_empty)
+        return Markup(name, start, end, max(end, raw_text_end(name, text, end)))
+
+    def step_over(self, markup: Markup) -> None:
+        if markup.name == "svg" and not markup.is_empty:
+            self.open_svgs += 1
+        elif markup.name == "/svg" and self.open_svgs:
+            self.open_svgs -= 1
 
 
-class Links:
-    """The links of one document so far, in columns, with their places."""
-
-    def __init__(self) -> None:
-        self.values: list[str] = []
-        self.tags: list[str] = []
-        self.written: list[str] = []
-        self.texts: list[str] = []
-        self.lines: list[int] = []
-        self.columns: list[int] = []
-        self.anchors: list[str] = []
-        self.sheets: list[str] = []
-        self.base: str | None = None
-        self.line = self.column = 1  # Where the next stretch of text begins.
-
-    def add(self, found: Sequence[Found], text: str, end: int) -> None:
-        """Take the links of `text[:end]`, in order. The next call goes on from there."""
-        fields: list[Any] = list(itertools.chain.from_iterable(found))  # zip(*) is slower.
-        self.tags += fields[1::5]
-        self.values += fields[2::5]
-        self.written += fields[3::5]
-        self.texts += fields[4::5]
-        line, line_start, previous = self.line, 1 - self.column, 0
-        lines, columns = self.lines, self.columns
-        for offset in (*fields[::5], end):
-            newline = text.rfind("\n", previous, offset)
-            if newline >= 0:
-                line += text.count("\n", previous, offset)
-                line_start = newline + 1
-            lines.append(line)
-            columns.append(offset - line_start + 1)
-            previous = offset
-        self.line, self.column = lines.pop(), columns.pop()
+def raw_text_end(tag: str, text: str, start: int) -> int:
+    if tag == "script":
+        return script_end(text, start)
+    end = tag != "plaintext" and compiled(rf"(?ai)</{tag}[{SPACE}/>]").search(text, start)
+    return end.start() if end else len(text)
 
 
-class LinkParser(HTMLParser):
-    """A streaming extractor of links and anchors.
+def elements_in(text: str) -> Iterator[tuple[Markup, Element]]:
+    """Yield every finished tag of a document, with its attributes."""
+    for markup in Scanner().markup_in(text):
+        if markup.name and markup.end <= len(text):
+            yield markup, element_of(text[markup.start : markup.end])
 
-    html.parser tokenises the tags that are oddly written, and is only ever handed whole ones: it
-    is slow, differs between versions, and takes quadratic time over unfinished markup.
-    """
+
+class LinkParser:
+    """A streaming extractor of links and anchors."""
 
     least_backlog = 1 << 18  # Scanning has a cost per call, so small chunks wait for more.
-    match_plain: Callable[[str, int], re.Match[str] | None] = PLAIN_TAG.match
 
-    def __init__(self, xml: bool = False, texts: bool = True) -> None:
-        super().__init__()
-        self.xml, self.short_cut = xml, short_cut(texts)
+    def __init__(self, xml: bool = False, texts: bool = True, nested: bool = False) -> None:
+        self.scanner = Scanner(xml)
+        self.next_plain_link = compiled(NEXT_PLAIN_LINK % (LINK_TEXT if texts else ""))
+        self.nested = nested  # It reads a frame's srcdoc.
         self.links = Links()
         self.found: list[Found] = []
         self.backlog: list[str] = []
-        self.backlog_size = self.left_over = 0
-        self.templates = 0  # Open <template> elements, whose content is inert.
-        self.attributes: dict[str, str] = {}
+        self.backlog_size = 0
+        self.left_over = 0
+        self.open_templates = 0  # Their content is inert.
 
     def feed(self, data: str) -> None:
         self.backlog.append(data)
@@ -1317,8 +1494,15 @@ class LinkParser(HTMLParser):
         if self.backlog_size >= max(self.least_backlog, 2 * self.left_over):
             self.flush(self.backlog_size - LINK_TEXT_REACH)
 
-    def close(self) -> None:
+    def close(self) -> Links:
         self.flush(self.backlog_size)
+        return self.links
+
+    def parse_fragment(self, text: str) -> list[Found]:
+        """Return the links of some HTML within another document, and note its anchors."""
+        self.found = []
+        self.scan(text, len(text))
+        return self.found
 
     def flush(self, limit: int) -> None:
         text = "".join(self.backlog)
@@ -1332,20 +1516,22 @@ class LinkParser(HTMLParser):
         """Read at least the markup that ends by `limit`, and return where to go on from."""
         position = 0
         while position < limit:
-            if not self.templates:
-                position = self.take_short_cut(text, position, limit)
+            if not self.open_templates:
+                position = self.take_plain_markup(text, position, limit)
             start = text.find("<", position)
             if start < 0:
                 return len(text)
-            position = self.take_markup(text, start, limit)
-            if position > limit:
+            markup = self.scanner.markup_at(text, start)
+            if markup.content_end > limit:
                 return start
+            self.take_markup(markup, text)
+            position = markup.content_end
         return position
 
-    def take_short_cut(self, text: str, position: int, limit: int) -> int:
+    def take_plain_markup(self, text: str, position: int, limit: int) -> int:
         found, anchors = self.found, self.links.anchors
-        for match in self.short_cut.finditer(text, position):
-            written, value, label, anchor, other = match.groups()
+        for match in self.next_plain_link.finditer(text, position):
+            written, value, label, anchor = match.groups()
             if written:
                 if match.end() > limit:  # Its text may be yet to come.
                     return match.start(1)
@@ -1353,87 +1539,76 @@ class LinkParser(HTMLParser):
                 found.append((match.start(1), "a", value, written, label))
             elif anchor is not None:
                 anchors.append(unescape_attribute(anchor) if "&" in anchor else anchor)
-            elif other:
-                self.take_element(plain_element(other), text, *match.span(5))
             else:
                 break
         return match.end()
 
-    def take_markup(self, text: str, start: int, limit: int) -> int:
-        """Return the end of what starts with this `<`, and read it unless that is past `limit`."""
-        if plain := self.match_plain(text, start):
-            name, bounds, end = plain, [], plain.end()
-        elif odd := TAG_NAME.match(text, start):
-            name, bounds = odd, attribute_runs(text, odd.end())
-            end = bounds[-1] + 1
-        else:
-            return non_tag_end(text, start, self.xml)
-        tag = name[1].lower()
-        if text[start + 1] == "/":
-            if tag == "template" and self.templates and end <= limit:
-                self.templates -= 1
-            return end
-        # `/>` closes an element in XML, and so in inline SVG, which has titles and styles too.
-        closed = text.startswith("/>", end - 2) and (self.xml or tag in ("title", "style"))
-        content_end = end if closed else raw_text_end(tag, text, end)
-        if max(end, content_end) > limit:
-            return max(end, content_end)
-        element = plain_element(plain[0]) if plain else element_of(tag, self.tokenise(text, bounds))
-        if not self.templates:
-            self.take_element(element, text, start, end)
-            if tag == "style":
-                self.take_css(text[end:content_end], end)
-        if tag == "template" and not closed:
-            self.templates += bool(self.templates or "shadowrootmode" not in element.attributes)
-        return content_end
+    def take_markup(self, markup: Markup, text: str) -> None:
+        self.scanner.step_over(markup)
+        if markup.name == "/template" and self.open_templates:
+            self.open_templates -= 1
+        if not markup.is_start_tag:
+            return
+        element = element_of(text[markup.start : markup.end])
+        if not self.open_templates:
+            self.take_links(element, markup, text)
+            self.take_content(element, markup, text)
+        if markup.name == "template" and not markup.is_empty:
+            is_shown = "shadowrootmode" in element.attributes and not self.open_templates
+            self.open_templates += not is_shown
 
-    def tokenise(self, text: str, bounds: list[int]) -> dict[str, str]:
-        """Have html.parser read a tag, shielded from the characters that it would misread."""
-        self.attributes = {}
-        misread = rf"[&%]|[^\S{SPACE}]|(?<==)="
-        for start, end in zip(bounds, bounds[1:]):
-            run = re.sub(misread, lambda match: quote(match[0]), text[start:end])
-            self.reset()
-            super().feed(f"<tag {run}>")
-        return self.attributes
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        for name, value in attrs:
-            self.attributes.setdefault(name, unescape_attribute(unquote(value or "")))
-
-    def take_element(self, element: Element, text: str, start: int, end: int) -> None:
-        tag, attributes, values, anchors, is_sheet, label = element
+    def take_links(self, element: Element, markup: Markup, text: str) -> None:
+        tag, attributes, links, anchors, traits = element
         self.links.anchors += anchors
-        if tag == "base" and self.links.base is None:
-            self.links.base = attributes.get("href")
-        if values:
-            label = text[end : match_end(LINK_TEXT, text, end)] if tag == "a" else label
-            written = text[start : min(end, start + 1000)]
-            for value in values:
-                self.found.append((start, tag, value, written, label))
-            if is_sheet:
-                self.links.sheets += values
+        self.links.traits.update(traits)
+        if "srcdoc" in attributes and tag == "iframe" and not self.nested:
+            inner = LinkParser(nested=True).parse_fragment(attributes["srcdoc"])
+            links = links + [link[1:3] for link in inner if not link[2].startswith("#")]
+        if not links:
+            return
+        if tag == "a":
+            label = text[markup.end : match_end(compiled(LINK_TEXT), text, markup.end)]
+        else:
+            label = html.escape(attributes["alt"][:300]) if "alt" in attributes else ""
+        written = text[markup.start : min(markup.end, markup.start + 1000)]
+        self.found += [(markup.start, kind, value, written, label) for kind, value in links]
+        if tag == "link" and "stylesheet" in relations(attributes):
+            self.links.sheets += [value for _, value in links]
+        elif tag == "meta" and is_refresh(attributes):
+            self.links.refresh = links[0][1]
 
-    def take_css(self, css: str, start: int) -> None:
-        for offset, value, imported, written in css_links(css):
-            self.found.append((start + offset, "style", value, written, ""))
-            if imported:
-                self.links.sheets.append(value)
+    def take_content(self, element: Element, markup: Markup, text: str) -> None:
+        if element.tag == "base" and self.links.base is None:
+            self.links.base = element.attributes.get("href")
+        elif element.tag == "title" and self.links.title is None:
+            self.links.title = text[markup.end : markup.content_end].partition("<")[0][:300]
+        elif element.tag == "style":
+            for link, imported in css_links(text[markup.end : markup.content_end], markup.end):
+                self.found.append(link)
+                if imported:
+                    self.links.sheets.append(link[2])
 
 
 def html_links(chunks: Iterable[str], xml: bool = False, texts: bool = True) -> Links:
     parser = LinkParser(xml, texts)
     for chunk in chunks:
         parser.feed(chunk)
-    parser.close()
-    return parser.links
+    return parser.close()
 
 
-def stylesheet_links(chunks: Iterable[str]) -> Links:
-    parser, css = LinkParser(), "".join(chunks)
-    parser.take_css(css, 0)
-    parser.links.add(parser.found, css, 0)
-    return parser.links
+def visible_text(markup: str) -> str:
+    """Return roughly what a reader sees. It serves to describe and compare, never to find links."""
+    hidden = r"(?is)<(script|style|title|noscript)\b.*?(?:</\1[^>]*>?|$)|<!--.*?(?:-->|$)"
+    text = compiled(hidden + r"|<[a-z/!?][^>]*>?").sub("", markup)
+    return " ".join(unescape_attribute(text).split())
+
+
+@functools.lru_cache(maxsize=4096)
+def link_text(markup: str) -> str:
+    """Return a link's words, or else its image's description."""
+    descriptions = (element.attributes.get("alt") for _, element in elements_in(markup))
+    text = visible_text(markup) or next(filter(None, descriptions), "")
+    return printable(" ".join(text.split()))[:200]
 
 
 # == Markdown ======================================================================================
@@ -1849,11 +2024,10 @@ def markdown_links(chunks: Iterable[str]) -> Links:
             if kind == "heading":
                 slugs.append(heading_slug(inline.words))
         for start, end in tags:
-            parser.found = []
-            parser.scan(content[start:end], end - start)
-            found += [(offset + start + link[0], *link[1:]) for link in parser.found]
+            in_html = parser.parse_fragment(content[start:end])
+            found += [(offset + start + link[0], *link[1:]) for link in in_html]
     links = parser.links
-    links.add(sorted(found), text, 0)
+    links.add(sorted(found), text)
     links.anchors += numbered(slugs)
     links.base = None
     return links
@@ -1862,6 +2036,7 @@ def markdown_links(chunks: Iterable[str]) -> Links:
 # == Sitemaps ======================================================================================
 
 SITEMAP_KINDS = "urlset", "sitemapindex"
+SITEMAP_SIZE = 50 * 2**20  # The most that the protocol allows.
 
 
 class NoSitemap(Exception):
@@ -1914,13 +2089,22 @@ class SitemapParser:
 
     def end(self, _: str) -> None:
         if self.open.pop() == "loc" and len(self.open) == 2:
-            links, value = self.links, "".join(self.pieces).strip()
-            links.values.append(value)
-            links.tags.append("loc")
-            links.written.append(f"<loc>{value}</loc>")
-            links.texts.append("")
-            links.lines.append(self.place[0] + self.blank_lines)
-            links.columns.append(self.place[1] + 1)
+            value = "".join(self.pieces).strip()
+            line, column = self.place
+            self.links.add_at(
+                line + self.blank_lines, column + 1, "loc", value, f"<loc>{value}</loc>"
+            )
+
+
+def text_sitemap_links(text: str) -> Links | None:
+    """A sitemap may also be a plain list of URLs. Return None for any other text."""
+    links = Links()
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if line and not line.startswith(WEB):
+            return None
+        if line:
+            links.add_at(number, 1, "loc", line, line)
+    return links if links.values else None
 
 
 # == Robots ========================================================================================
@@ -1932,7 +2116,7 @@ ROBOTS_LINE = r"(?m)^[ \t]*([a-zA-Z-]+)[ \t]*:([^#\n]*)"
 def robots_links(chunks: Iterable[str]) -> Links:
     links, text = Links(), "".join(chunks)
     lines = (line for line in re.finditer(ROBOTS_LINE, text) if line[1].lower() == "sitemap")
-    links.add([(line.start(1), "sitemap", line[2].strip(), line[0], "") for line in lines], text, 0)
+    links.add([(line.start(1), "sitemap", line[2].strip(), line[0], "") for line in lines], text)
     return links
 
 
@@ -2003,42 +2187,46 @@ class Robots:
 # == Pages =========================================================================================
 
 CHUNK = 1 << 16
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 # Labels and Python codecs that mean another codec on the web.
 WEB_CHARSETS = {
-    **dict.fromkeys(("ascii", "iso8859-1", "x-cp1252", "x-user-defined"), "cp1252"),
-    **dict.fromkeys(("gb2312", "gbk", "x-gbk", "gb_2312-80"), "gb18030"),
-    **dict.fromkeys(("iso8859-11", "tis-620", "windows-874", "dos-874"), "cp874"),
-    **dict.fromkeys(("shift_jis", "x-sjis", "windows-31j"), "cp932"),
-    **dict.fromkeys(("euc_kr", "windows-949"), "cp949"),
-    **dict.fromkeys(("big5", "cn-big5", "x-x-big5"), "big5hkscs"),
-    **dict.fromkeys(("utf-16", "unicode", "ucs-2"), "utf-16-le"),
-    "iso8859-9": "cp1254",
-    "iso-8859-8-i": "iso8859-8",
-    "x-cp1250": "cp1250",
-    "x-cp1251": "cp1251",
-    "x-euc-jp": "euc_jp",
-    "x-mac-cyrillic": "mac-cyrillic",
-    "x-mac-roman": "mac-roman",
+    label: codec
+    for codec, labels in {
+        "big5hkscs": "big5 cn-big5 x-big5",
+        "cp874": "iso8859-11 tis-620 windows-874 dos-874",
+        "cp932": "shift_jis windows-31j",
+        "cp949": "euc_kr windows-949 cseuckr csksc56011987 iso-ir-149 ks_c_5601-1989 ksc_5601",
+        "cp1252": "ascii iso8859-1 user-defined",
+        "cp1254": "iso8859-9",
+        "euc_jp": "cseucpkdfmtjapanese",
+        "gb18030": "gb2312 gbk gb_2312 gb_2312-80 csgb2312",
+        "iso8859-7": "sun_eu_greek",
+        "iso8859-8": "visual logical",
+        "iso8859-15": "csisolatin9",
+        "koi8-r": "koi koi8",
+        "koi8-u": "koi8-ru",
+        "mac-cyrillic": "mac-ukrainian",
+        "mac-roman": "mac csmacintosh",
+        "utf-8": "unicode-1-1-utf-8 unicode11utf8 unicode20utf8",
+        "utf-16-be": "unicodefffe",
+        "utf-16-le": "utf-16 unicode ucs-2 csunicode iso-10646-ucs-2 unicodefeff",
+    }.items()
+    for label in labels.split()
 }
 WEB_CODECS = (
     r"utf-8|utf-16-[lb]e|cp(866|874|932|949|125\d)|iso8859-\d+|koi8-[ru]|mac-(roman|cyrillic)"
     r"|gb18030|big5hkscs|euc_jp|iso2022_jp"
 )
 CHARSET = re.compile(r"""(?i)charset\s*=\s*["']?\s*([-\w:.]{1,40})""", re.ASCII)
-META_OR_HIDDEN = re.compile(r"(?is)<(?:!--.*?(?:-->|\Z)|script.*?(?:</script|\Z)|meta\b([^>]*))")
 PAGE_KINDS = "html", "xhtml", "css"
 
 
 @functools.lru_cache(maxsize=256)
 def web_codec(label: str) -> str | None:
     """Return Python's codec for a charset label, unless it is no encoding of the web."""
+    label = label.lower().removeprefix("x-")
+    label = re.sub(r"^(?:cs)?iso[-_]?8859-?(\d+)(?:-?[ei])?$", r"iso8859-\1", label)
     try:
-        name = WEB_CHARSETS.get(label.lower()) or codecs.lookup(label).name
+        name = WEB_CHARSETS.get(label) or codecs.lookup(label).name
     except LookupError:
         return None
     name = WEB_CHARSETS.get(name, name)
@@ -2049,8 +2237,11 @@ def declared_labels(head: str, kind: str) -> Iterator[str]:
     if kind == "css":
         yield from re.findall(r'^@charset "([-\w:.]{1,40})";', head[:60])
     elif kind in ("html", "xhtml"):
-        for meta in META_OR_HIDDEN.finditer(head) if kind == "html" else ():
-            attributes = plain_element(f"<meta {(meta[1] or '').rstrip(SPACE + '/')}>").attributes
+        # Most pages name no charset twice, so the scan can end with the last mention of one.
+        end = head.lower().rfind("charset") if kind == "html" else -1
+        tags = itertools.takewhile(lambda tag: tag.start < end, Scanner().markup_in(head))
+        for meta in (tag for tag in tags if tag.name == "meta"):
+            attributes = element_of(head[meta.start : meta.end]).attributes
             if "charset" in attributes:
                 yield from CHARSET.findall(f"charset={attributes['charset']}")
             elif attributes.get("http-equiv", "").lower() == "content-type":
@@ -2058,27 +2249,15 @@ def declared_labels(head: str, kind: str) -> Iterator[str]:
         yield from re.findall(r"""^<\?xml[^>]*encoding=["']([-\w:.]{1,40})""", head[:200])
 
 
-def charset_of(head: bytes, content_type: str, kind: str) -> tuple[str, bytes]:
-    """Return a document's codec, in the HTML standard's order, and its byte order mark."""
-    for mark, name in BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return name, mark
+def charset_of(head: bytes, content_type: str, kind: str) -> str | None:
+    """Return the codec that a document declares, looking in the HTML standard's order."""
+    if mark := byte_order_mark(head):
+        return BYTE_ORDER_MARKS[mark]
     for codec in filter(None, map(web_codec, CHARSET.findall(content_type))):
-        return codec, b""
+        return codec
     for codec in filter(None, map(web_codec, declared_labels(head.decode("latin-1"), kind))):
-        return "utf-8" if codec.startswith("utf-16") else codec, b""  # It was legible as ASCII.
-    return "utf-8", b""
-
-
-def decoded(chunks: Iterable[bytes], codec: str) -> Iterator[str]:
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(codec)("replace"), True)
-    try:
-        for chunk in chunks:
-            text = decoder.decode(chunk)
-            yield text.replace("\0", "\ufffd") if b"\0" in chunk else text
-        yield decoder.decode(b"", True)
-    except UnicodeError as error:  # ISO-2022-JP gives up on some input, even with `replace`.
-        raise Unreadable("protocol", f"not valid {codec}") from error
+        return "utf-8" if codec.startswith("utf-16") else codec  # It was legible as ASCII.
+    return None
 
 
 def split_head(chunks: Iterable[bytes], length: int = CHUNK) -> tuple[bytes, Iterator[bytes]]:
@@ -2124,7 +2303,7 @@ def looks_like_html(head: bytes) -> bool:
     return bool(re.match(rb"(?i)(?:\xef\xbb\xbf)?\s*<(?:!--|(?:%b)[\s>])" % tags, head))
 
 
-class Meanings(dict[str, str]):
+class ResolvedLinks(dict[str, str]):
     """The link that each address means on one page."""
 
     def __init__(self, link_of: Callable[[str, str, str], str], base: str, encoding: str) -> None:
@@ -2164,7 +2343,7 @@ class Linker:
         base = self.base_of(url)
         other = self.url_of(trim(href).partition("#")[0], base) if href else ""
         encoding = "utf-8" if codec.startswith("utf-16") else codec
-        links = Meanings(self.resolve_once, other if other.startswith(WEB) else base, encoding)
+        links = ResolvedLinks(self.resolve_once, other if other.startswith(WEB) else base, encoding)
         if links.base == base:
             links[""] = url
         if "".join(values).encode().translate(None, SAFE_IN_FRAGMENT):
@@ -2190,21 +2369,24 @@ class PageReader:
         """Read a body of the given kind. None means that it turned out to be no such thing."""
         head, rest = split_head(chunks, ROBOTS_SIZE if kind == "robots" else CHUNK)
         if kind == "robots":
-            text = "".join(decoded([head], "utf-8-sig"))
+            text = text_of(head)
             return self.pack(kind, robots_links([text]), url, linker)._replace(rules=text)
         if kind == "sitemap":
             return self.read_sitemap(head, rest, url, linker)
-        codec, mark = charset_of(head, content_type, kind)
-        body = limited(itertools.chain([head[len(mark) :]], rest), self.options.max_page_size)
-        links = self.extract(kind, decoded(body, codec))
+        codec = charset_of(head, content_type, kind)
+        body = itertools.chain([head.removeprefix(byte_order_mark(head))], rest)
+        try:
+            links = self.extract(kind, decoded(limited(body, self.options.max_page_size), codec))
+        except UnicodeError as error:  # ISO-2022-JP gives up on some input, even with `replace`.
+            raise Unreadable("protocol", f"not valid {codec}") from error
         if self.options.types:
-            keep_tags(links, self.options.types)
-        return self.pack(kind.replace("xhtml", "html"), links, url, linker, codec)
+            links.keep_tags(self.options.types)
+        return self.pack(kind.replace("xhtml", "html"), links, url, linker, codec or "utf-8")
 
     def extract(self, kind: str, text: Iterable[str]) -> Links:
         if kind in ("html", "xhtml"):
             return html_links(text, kind == "xhtml", self.keeps_markup)
-        return stylesheet_links(text) if kind == "css" else markdown_links(text)
+        return stylesheet_links("".join(text)) if kind == "css" else markdown_links(text)
 
     def read_sitemap(
         self, head: bytes, rest: Iterable[bytes], url: str, linker: Linker
@@ -2212,8 +2394,14 @@ class PageReader:
         body: Iterable[bytes] = itertools.chain([head], rest)
         if head.startswith(b"\x1f\x8b"):
             body = inflated(body)
+        limit = self.options.max_page_size
+        is_default = limit == DEFAULTS["max_page_size"]
+        head, rest = split_head(limited(body, SITEMAP_SIZE if is_default else limit))
+        if text_of(head).lstrip().startswith(WEB):
+            links = text_sitemap_links(text_of(head + b"".join(rest)))
+            return self.pack("urlset", links, url, linker) if links else None
         parser = SitemapParser()
-        parser.parse(*split_head(limited(body, self.options.max_page_size)))
+        parser.parse(head, rest)
         return self.pack(parser.kind, parser.links, url, linker) if parser.kind else None
 
     def pack(self, kind: str, links: Links, url: str, linker: Linker, codec: str = "utf-8") -> Page:
@@ -2234,30 +2422,6 @@ class PageReader:
             list(padded) if options.strict else (),
             linker.rooted(values, absolute),
         )
-
-
-def keep_tags(links: Links, tags: Collection[str]) -> None:
-    wanted = [tag in tags for tag in links.tags]
-    columns: list[list[Any]] = [links.values, links.tags, links.written, links.texts]
-    for column in *columns, links.lines, links.columns:
-        column[:] = itertools.compress(column, wanted)
-    links.sheets = sorted(set(links.sheets).intersection(links.values))
-
-
-def printable(text: str) -> str:
-    """Return text on one line, with nothing in it that could steer a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in text)
-
-
-@functools.lru_cache(maxsize=4096)
-def link_text(markup: str) -> str:
-    """Return what a reader sees of a link: its words, or else its image's description."""
-    text = re.sub(r"(?s)<(script|style)\b.*?(</\1|$)[^>]*>?|<[a-zA-Z/!][^>]*>?", "", markup)
-    if not text.strip() and (image := re.search(r"(?i)<img\b([^>]*)", markup)):
-        text = plain_attributes(image[1]).get("alt", "")
-    return printable(" ".join(html.unescape(text).split()))[:200]
 
 
 def sources_on(page: Page, name: str, occurrences: Iterable[int]) -> Iterator[Source]:
@@ -2662,7 +2826,8 @@ def mirror_path(url: str) -> list[str]:
 
 
 def unless_active(attribute: re.Match[str]) -> str:
-    ((name, value),) = plain_attributes(attribute[0]).items()
+    name = attribute[1].lower()
+    value = element_of(f"<tag {attribute[0]}>").attributes.get(name, "")
     value = re.sub(r"[\0- ]", "", value).lower()
     url = "".join(refresh_links(value)) if name == "content" else value
     is_script = name in URL_ATTRIBUTES and url.startswith(("javascript:", "vbscript:"))
@@ -2672,32 +2837,29 @@ def unless_active(attribute: re.Match[str]) -> str:
     return attribute[0]
 
 
+def edited_attributes(tag: str, edit: Callable[[re.Match[str]], str]) -> str:
+    """Replace each attribute of a tag, and the space before it, by what `edit` makes of it."""
+    name_end = match_end(TAG_NAME, tag, 0)
+    return tag[:name_end] + compiled(" ?" + ATTRIBUTE).sub(edit, tag[name_end:])
+
+
 def without_active_content(text: str, xml: bool) -> Iterator[str]:
     """Yield a page's markup as it was written, less scripts, handlers and embedded objects."""
-    position = open_svgs = 0
-    while (start := text.find("<", position)) >= 0:
+    position = 0
+    for name, start, end, content_end, _ in Scanner(xml).markup_in(text):
         yield text[position:start]
-        name = TAG_NAME.match(text, start)
+        position = content_end
         if not name:
-            position = non_tag_end(text, start, xml)
             # A lone `<` could join what follows a dropped element into a new tag.
-            yield "&lt;" if text.startswith("<<", start) else text[start:position]
-            continue
-        tag, end = name[1].lower(), attribute_runs(text, name.end())[-1] + 1
-        closes, in_xml = text[start + 1] == "/", xml or open_svgs > 0 or tag == "svg"
-        empty = in_xml and text.startswith("/>", end - 2)
-        if tag == "svg" and not empty:
-            open_svgs = max(0, open_svgs + (-1 if closes else 1))
-        is_raw = not (closes or empty) and (tag == "script" or not in_xml)
-        position = raw_text_end(tag, text, end) if is_raw else end
-        if tag not in ACTIVE_ELEMENTS:
-            yield name[0] + EACH_ATTRIBUTE.sub(unless_active, text[name.end() : end])
-            yield text[end:position]
+            yield "&lt;" if text.startswith("<<", start) else text[start:end]
+        elif name.lstrip("/") not in ACTIVE_ELEMENTS:
+            yield edited_attributes(text[start:end], unless_active)
+            yield text[end:content_end]
     yield text[position:]
 
 
 def cleaned(page: bytes, content_type: str) -> bytes:
-    codec, _ = charset_of(page[:CHUNK], content_type, "html")
+    codec = charset_of(page[:CHUNK], content_type, "html") or ""
     codec = codec if codec.startswith("utf-16") else "latin-1"  # Which keeps every byte as it is.
     pieces = without_active_content(page.decode(codec, "replace"), "xhtml" in content_type)
     return "".join(pieces).encode(codec)
@@ -2826,7 +2988,7 @@ def read_netrc() -> dict[str, dict[str, str]]:
     """Return the `machine` entries. Python's netrc rejects files that curl reads, quoting them."""
     names = os.environ.get("NETRC"), os.path.expanduser("~/.netrc"), os.path.expanduser("~/_netrc")
     path = next(filter(os.path.isfile, filter(None, names)), None)
-    text = read_text(path, "netrc file", "surrogateescape") if path else ""
+    text = read_text(path, "netrc file") if path else ""
     text = re.sub(r"(?m)^[ \t]*macdef\b.*(?:\n.+)*", "", text)
     machines: dict[str, dict[str, str]] = {}
     entry: dict[str, str] = {}
@@ -3329,7 +3491,7 @@ MEDIA_KINDS = {
     "application/xhtml+xml": "xhtml",
     "text/css": "css",
     **dict.fromkeys(("", "*/*", "unknown/unknown", "application/unknown"), "untyped"),
-    **dict.fromkeys(("text/xml", "application/xml"), "sitemap"),
+    **dict.fromkeys(("text/xml", "application/xml", "text/plain"), "sitemap"),
     **dict.fromkeys(("application/gzip", "application/x-gzip"), "sitemap"),
 }
 
@@ -4266,10 +4428,6 @@ class Store:
         unused = "FROM facts WHERE run NOT IN (SELECT id FROM runs)"
         self.query(f"DELETE FROM pages WHERE key IN (SELECT key {unused})")
         self.query(f"DELETE {unused}")
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(as_typed(text)).hexdigest()[:16]
 
 
 def is_storable(job: Job) -> bool:
@@ -5372,10 +5530,6 @@ REMEDIES = {
 }
 
 
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count} {noun if count == 1 else plural or noun + 's'}"
-
-
 def first_of(names: Sequence[str]) -> str:
     return printable(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
@@ -6334,7 +6488,7 @@ def parse_arguments(arguments: Sequence[str]) -> tuple[list[str], Options]:
     options = load_options({"config": os.environ.get("LINKCHECK_CONFIG") or None, **given})
     if "-" in typed:
         with failing_as("cannot read targets from stdin"):
-            listed = listed_targets(sys.stdin.buffer.read().decode("utf-8-sig"))
+            listed = listed_targets(text_of(sys.stdin.buffer.read()))
         typed = [name for target in typed for name in (listed if target == "-" else [target])]
     return typed, options
 

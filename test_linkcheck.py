@@ -7,6 +7,7 @@ import email
 import email.policy
 import gzip
 import html
+import html.parser
 import io
 import json
 import logging
@@ -507,7 +508,7 @@ def test_a_link_that_stands_for_another_method_is_never_requested(site):
     ],
 )
 def test_links_in_css(css, values):
-    assert linkcheck.stylesheet_links([css]).values == values
+    assert linkcheck.stylesheet_links(css).values == values
 
 
 @pytest.mark.parametrize(
@@ -534,6 +535,12 @@ def test_links_in_css(css, values):
         ('<p style="color:rgb(0,0,0);b:url(a)"><style>b{c:url(b)}</style>', "a b"),
         ("<a href=a><plaintext></plaintext><a href=no>", "a"),
         ('<a href=a><a href="unfinished', "a"),
+        ('<a hRef="a"><p sTyle="b:url(b)"><td backGround=c><a href=d dAta-method=put>', "a b c"),
+        ('<a href="?a&reg_id=1&region=2">', "?a®_id=1&region=2"),
+        ('<iframe srcdoc="<img src=a><a href=&quot;b&quot;><a href=#c>"></iframe>', "a b"),
+        ("<svg><script/></svg><a href=a><script/><a href=no></script>", "a"),
+        ("<meta property=og:image content=a><meta name=author content=no>", "a"),
+        ("<img data-src=a data-srcset='{w}.png 1x'><link rel=pingback href=no>", "a"),
     ],
 )
 def test_links_in_html(markup, values):
@@ -545,61 +552,107 @@ def test_xhtml_closes_empty_elements_and_has_cdata():
     assert linkcheck.html_links([markup], xml=True).values == ["a", "b"]
 
 
-class LongWay(linkcheck.LinkParser):
-    """Sends every tag through html.parser."""
+class HtmlParserOracle(html.parser.HTMLParser):
+    """The stock parser over a whole document. It shares no scanning with the extractor."""
 
-    def take_short_cut(self, text, position, limit):
+    def __init__(self, markup):
+        super().__init__()
+        self.links, self.anchors = [], []
+        self.feed(markup)
+
+    def handle_starttag(self, tag, attrs):
+        attributes = dict(reversed(attrs))
+        line, column = self.getpos()
+        name = {"a": "href", "link": "href", "img": "src", "td": "background"}.get(tag)
+        if name in attributes:
+            self.links.append((line, column + 1, tag, attributes[name]))
+        if "url(" in attributes.get("style", ""):
+            self.links.append((line, column + 1, "style", "u"))
+        names = ["id", "name"] if tag == "a" else ["id"]
+        self.anchors += [attributes[name] for name in names if name in attributes]
+
+
+class SecondTierOnly(linkcheck.LinkParser):
+    def take_plain_markup(self, text, position, limit):
         return position
 
-    def match_plain(self, text, position):
-        return None
+
+def mixed_case(pick, word):
+    return "".join(c.upper() if pick.random() < 0.08 else c for c in word)
 
 
-def random_markup(pick):
-    tags = "a a a p span img link meta td script style title template base A svg".split()
-    names = "href href id name class src style srcset rel title data-id HREF background".split()
-    values = [
-        "x",
-        "y#z",
-        "",
-        "a b",
-        "url(u)",
-        "rgb(1)",
-        "a&amp;b",
-        "<a href=q>",
-        "stylesheet",
-        "é/",
-    ]
+def random_tag(pick, tag, values, gaps):
+    names = "href href id name class src style title data-id background".split()
+    forms = ['="%s"', '="%s"', "='%s'", "=%s", " = '%s'"]
+    attributes = (
+        pick.choice(gaps)
+        + mixed_case(pick, pick.choice(names))
+        + pick.choice(forms) % pick.choice(values)
+        for _ in range(pick.randrange(4))
+    )
+    return f"<{mixed_case(pick, tag)} {''.join(attributes)}{pick.choice(['>', '>', ' />', ' >'])}"
+
+
+def tidy_markup(pick):
+    """Markup that every version of html.parser reads as a browser does."""
+    values, texts = ["x", "y#z", "url(u)", "rgb(1)", "a&amp;b", "é"], ["", "", "\n", "text " * 70]
+    texts += ["<!-- <a href=no> -->", "<script>'<a href=no>'</script>", "</a>", "1 < 2"]
+    tags = pick.choices("a a a p span img link td".split(), k=400)
+    return "".join(random_tag(pick, tag, values, " \n") + pick.choice(texts) for tag in tags)
+
+
+def wild_markup(pick):
+    tags = "a a a p span img link meta td script style title template base svg".split()
+    values = ["x", "y#z", "", "a b", "url(u)", "a&amp;b", "<a href=q>", "stylesheet", "é/"]
     noise = [*"<>\"'=/ \n&\xa0", "<!--", "-->", "<!", "text " * 70, "</a>", "</script>", "</style>"]
     pieces = []
-    for _ in range(pick.randrange(150)):
-        attributes = (
-            f"{pick.choice(['', ' ', ' ', ' ', ' ', chr(10)])}{pick.choice(names)}"
-            + pick.choice(['="%s"', '="%s"', "='%s'", "=%s", " = '%s'"]) % pick.choice(values)
-            for _ in range(pick.randrange(4))
-        )
-        tag = pick.choice(tags)
-        pieces.append(f"<{tag} {''.join(attributes).strip()}{pick.choice(['>', '>', '/>', ' >'])}")
+    for tag in pick.choices(tags, k=400):
+        pieces.append(random_tag(pick, tag, values, ["", " ", " ", " ", "\n"]))
         pieces += [pick.choice(noise)] * (pick.random() < 0.4)
         pieces += [f"</{tag}>"] * (pick.random() < 0.9)
     return "".join(pieces)
 
 
+def parse_in_chunks(pick, markup):
+    parser, scans = linkcheck.LinkParser(), 0
+    parser.least_backlog = 1
+    cuts = sorted(pick.choices(range(len(markup) + 1), k=100))
+    for begin, end in zip([0, *cuts], [*cuts, None]):
+        before = len(parser.links.values)
+        parser.feed(markup[begin:end])
+        scans += len(parser.links.values) > before
+    return parser.close(), scans
+
+
 @pytest.mark.parametrize("seed", range(10))
-def test_the_short_cut_in_any_chunks_equals_plain_tokenising(seed):
-    pick, found = random.Random(seed), 0
-    for _ in range(40):
-        markup, quick, slow = random_markup(pick), linkcheck.LinkParser(), LongWay()
-        quick.least_backlog = 1
-        cuts = sorted(pick.choices(range(len(markup) + 1), k=30))
-        for begin, end in zip([0, *cuts], [*cuts, None]):
-            quick.feed(markup[begin:end])
-        quick.close()
+def test_the_extractor_in_any_chunks_agrees_with_stock_html_parser(seed):
+    pick = random.Random(seed)
+    markup = tidy_markup(pick)
+    (found, scans), oracle = parse_in_chunks(pick, markup), HtmlParserOracle(markup)
+    assert list(zip(found.lines, found.columns, found.tags, found.values)) == oracle.links
+    assert found.anchors == oracle.anchors
+    assert scans > 2  # Links were found before the end, so chunks did end among them.
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_both_tiers_in_any_chunks_equal_the_second_alone(seed):
+    pick, count = random.Random(seed), 0
+    for _ in range(10):
+        markup, slow = wild_markup(pick), SecondTierOnly()
         slow.feed(markup)
-        slow.close()
-        assert vars(quick.links) == vars(slow.links)
-        found += len(slow.links.values)
-    assert found > 50
+        assert vars(parse_in_chunks(pick, markup)[0]) == vars(slow.close())
+        count += len(slow.links.values)
+    assert count > 30
+
+
+def test_html_parser_reads_each_distinct_tag_that_is_not_plain(monkeypatch):
+    seen, handle = [], linkcheck.TagParser.handle_starttag
+    monkeypatch.setattr(
+        linkcheck.TagParser, "handle_starttag", lambda p, *tag: seen.append(tag) or handle(p, *tag)
+    )
+    linkcheck.memoised_element.cache_clear()
+    found = linkcheck.html_links(["<p class=x><a href=a><img src=b><img src=b>"])
+    assert (found.values, [attributes for _, attributes in seen]) == (list("abb"), [[("src", "b")]])
 
 
 @pytest.mark.parametrize("tail", ["<a ", "<!--", '<p x="', "<", "<script>", "<style>url("])
@@ -623,7 +676,7 @@ def test_no_text_trips_the_small_parsers():
     pick = random.Random(2)
     for _ in range(3000):
         text = jumble(pick, pieces, 14)
-        assert all(0 <= offset < len(text) for offset, *_ in linkcheck.css_links(text))
+        assert all(0 <= offset < len(text) for (offset, *_), _ in linkcheck.css_links(text))
         assert all(url and url in text and " " not in url for url in linkcheck.srcset_links(text))
         assert linkcheck.Robots(text, "bot").allows("http://h.test/robots.txt")
 
@@ -711,6 +764,19 @@ def test_a_missing_sitemap_is_mentioned_and_is_no_dead_link(site):
     assert report.is_ok and "o sitemap at" in report.statistics()[3]
 
 
+def test_a_sitemap_may_be_a_list_of_urls(site):
+    site["/"], site["/robots.txt"] = "ok", reply(200, f"Sitemap: {site / '/m.txt'}", "text/plain")
+    site["/m.txt"] = reply(200, f"\ufeff{site / '/'}\r\n\r\n{site / '/gone'}\r\n", "text/plain")
+    (result,) = check(site / "/", sitemap=True).problems
+    assert (result.url, result.sources[0][:2]) == (site / "/gone", (site / "/m.txt", 3))
+
+
+def test_a_sitemap_may_be_larger_than_a_page(site):
+    text = sitemap("urlset", site / "/gone").replace(b"<url>", b" " * 2**25 + b"<url>")
+    site["/m.xml.gz"] = reply(200, gzip.compress(text, 1), "application/gzip")
+    assert broken(check(site / "/m.xml.gz")) == [site / "/gone"]
+
+
 @pytest.mark.parametrize(
     "text", ["<urlset><url>", "Warning: <urlset/>", '<!DOCTYPE urlset [<!ENTITY a "b">]><urlset/>']
 )
@@ -772,6 +838,9 @@ def test_a_crawl_delay_belongs_to_the_agents_above_it():
         (("<meta charset='koi8-r'/>" + links("/ж")).encode("koi8-r"), "text/html", "/%D0%B6"),
         (("<!-- <meta charset=koi8-r> -->" + links("/ж")).encode(), "text/html", "/%D0%B6"),
         (("<meta charset=utf-16>" + links("/ж")).encode(), "text/html; charset=hex", "/%D0%B6"),
+        (links("/café").encode("cp1252"), "text/html", "/caf%C3%A9"),
+        (links("/ж").encode("koi8-r"), "text/html; charset=koi8", "/%D0%B6"),
+        (links("/ж").encode("iso8859-5"), "text/html; charset=iso88595", "/%D0%B6"),
         (links("/sniffed").encode(), None, "/sniffed"),
         ('@charset "koi8-r";a{b:url(/ж)}'.encode("koi8-r"), "text/css", "/%D0%B6"),
     ],
@@ -2271,6 +2340,13 @@ def test_targets_come_from_stdin_and_may_stand_between_options(site):
     listed = f"\ufeff# Sites\r\n {site / '/a'} \r\n\r\n".encode()
     done = run(site / "/b", "-q", "-", "--", "-odd.md", stdin=listed)
     assert sorted(done.stdout.split()[1::2]) == ["gone", site / "/a", site / "/b"]
+
+
+def test_a_list_and_a_config_file_may_be_utf_16(site, monkeypatch):
+    site["/"] = links("/gone", "/other")
+    write({"c.ini": "[linkcheck]\r\nexclude = other\r\n".encode("utf-16")})
+    monkeypatch.setenv("LINKCHECK_CONFIG", "c.ini")
+    assert run("-", stdin=f"{site / '/'}\r\n".encode("utf-16")).stdout == f"404: {site / '/gone'}\n"
 
 
 @pytest.mark.parametrize(
