@@ -668,6 +668,7 @@ class Job(NamedTuple):
     save: bool = False
     cookie: str = ""
     condition: tuple[str, str] | None = None  # The header that asks "only if changed".
+    body: bytes | None = None
 
 
 class Response(NamedTuple):
@@ -720,10 +721,9 @@ class Unreadable(Exception):
 
 # == URLs ==========================================================================================
 
-# A link is one ASCII string without white space, and its start tells its kind: `http` for the web,
-# `/` for a file on disk, one of these two marks, or any other scheme. No page can spell a file.
-MALFORMED = "!"
-UNROOTED = "?"  # A link from the root, in a file whose root is unknown.
+# A link is one ASCII string without white space: a site has millions, and they are stored and sent
+# between processes. Its start tells its kind: a web URL, the path of a file, a Mark, or any other
+# scheme. Only this section and `file_link` spell these out. No page on the web can spell a file.
 
 WEB = "http://", "https://"
 DEFAULT_PORTS = {"http": "80", "https": "443"}
@@ -738,6 +738,40 @@ UNSAFE_IN_QUERY = re.compile(r"[^!$-&(-;=?-~]+")
 UNSAFE_IN_FRAGMENT = re.compile(r"[^!#-;=?-_a-~]+")
 SAFE_IN_FRAGMENT = UNSAFE_IN_FRAGMENT.sub("", bytes(range(128)).decode()).encode()
 NOT_IN_HOST = re.compile(r"[\0- #%/:<>?@\[\\\]^|\x7f]")
+
+
+class Mark:
+    """What starts a link whose verdict is known without a request."""
+
+    MALFORMED = "!"
+    UNROOTED = "~"  # It is from the root, and the root is unknown or is GitHub's.
+    OUTSIDE = "<"  # It leads to this disk, but outside the repository.
+    TEMPLATE = "{"  # A site generator will fill it in.
+    UNBUILT = "^"  # Only the built site can tell where it leads.
+
+
+MARKS = Mark.MALFORMED, Mark.UNROOTED, Mark.OUTSIDE, Mark.TEMPLATE, Mark.UNBUILT
+
+
+def is_web(link: str) -> bool:
+    return link.startswith(WEB)
+
+
+def is_file(link: str) -> bool:
+    return link.startswith("/")
+
+
+def mark_of(link: str) -> str | None:
+    return link[0] if link.startswith(MARKS) else None
+
+
+def unmarked(link: str) -> str:
+    return link[1:] if link.startswith(MARKS) else link
+
+
+def is_local(link: str) -> bool:
+    """Say whether a link is to a file, or would be if it could be resolved."""
+    return is_file(link) or mark_of(link) not in (None, Mark.MALFORMED)
 
 
 def escape(text: str, unsafe: re.Pattern[str], encoding: str = "utf-8") -> str:
@@ -781,7 +815,7 @@ def resolve(address: str, base: str = "", encoding: str = "utf-8") -> str:
         relative = match[1].lower() == scheme
         scheme, rest = match[1].lower(), address[match.end() :]
     if scheme not in DEFAULT_PORTS:
-        return opaque(f"{scheme}:{rest}") if scheme else MALFORMED + opaque(address)
+        return opaque(f"{scheme}:{rest}") if scheme else Mark.MALFORMED + opaque(address)
     try:
         if len(address) > LONGEST_URL:
             raise ValueError("too long")
@@ -791,7 +825,7 @@ def resolve(address: str, base: str = "", encoding: str = "utf-8") -> str:
             _, authority, rest = AUTHORITY.split(rest, maxsplit=1)
             origin = f"{scheme}://{parse_site(authority.rpartition('@')[2], scheme)}"
     except ValueError:
-        return MALFORMED + opaque(address)
+        return Mark.MALFORMED + opaque(address)
     path, mark, query = rest.partition("?")
     return origin + parse_path(path) + mark + escape(query, UNSAFE_IN_QUERY, encoding)
 
@@ -868,12 +902,12 @@ def parse_ipv4(parts: list[str]) -> str:
 
 def origin_of(url: str) -> str:
     """Return `scheme://host:port`, or nothing for a link that is not on the web."""
-    return url[: url.find("/", 8)] if url.startswith(WEB) else ""
+    return url[: url.find("/", 8)] if is_web(url) else ""
 
 
 def site_of(url: str) -> str:
     """Return `host:port`. The default ports of http and https are one site."""
-    return url.split("/", 3)[2] if url.startswith(WEB) else ""
+    return url.split("/", 3)[2] if is_web(url) else ""
 
 
 def path_of(url: str) -> str:
@@ -1093,7 +1127,7 @@ class Targets:
     def add_url(self, typed: str) -> None:
         address, _, fragment = typed.partition("#")
         url = resolve(address)
-        if not url.startswith(WEB):
+        if not is_web(url):
             raise UsageError(f"{re.sub('//.*@', '//', typed)!r} is no valid http or https URL")
         if match := re.match(r"\w+:/*([^/\\?]+)@", address):
             name, _, password = match[1].partition(":")
@@ -2100,7 +2134,7 @@ def text_sitemap_links(text: str) -> Links | None:
     """A sitemap may also be a plain list of URLs. Return None for any other text."""
     links = Links()
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
-        if line and not line.startswith(WEB):
+        if line and not is_web(line):
             return None
         if line:
             links.add_at(number, 1, "loc", line, line)
@@ -2319,32 +2353,29 @@ class ResolvedLinks(dict[str, str]):
 
 
 class Linker:
-    """Makes the links of a document on the web absolute."""
+    """Makes the links of a document on the web absolute. FileLinker does the same for files."""
 
     def __init__(self) -> None:
         self.resolve_once = functools.lru_cache(maxsize=1 << 16)(self.link_of)
 
-    # For files, these four differ: addresses are resolved as URLs, and then mapped to the disk.
+    def link_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
+        link = resolve(address, base, encoding)
+        # Cloudflare disguises e-mail links so, and its script turns them back.
+        return "mailto:" if link.endswith("/cdn-cgi/l/email-protection") else link
 
-    def url_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
-        return resolve(address, base, encoding)
-
-    def link_of(self, address: str, base: str, encoding: str) -> str:
-        return self.url_of(address, base, encoding)
-
-    def base_of(self, url: str) -> str:
-        return url
+    def base_of(self, url: str, href: str | None) -> str:
+        """Return what a page's links are relative to. `href` is that of its <base>."""
+        base = self.link_of(href, url) if href else url
+        return base if is_web(base) else url
 
     def rooted(self, values: list[str], links: list[str]) -> list[str]:
         return []
 
     def join(self, values: list[str], url: str, href: str | None, codec: str) -> list[str]:
-        """Return the link of each value. `href` is that of the document's <base>."""
-        base = self.base_of(url)
-        other = self.url_of(trim(href).partition("#")[0], base) if href else ""
+        base = self.base_of(url, href and trim(href).partition("#")[0])
         encoding = "utf-8" if codec.startswith("utf-16") else codec
-        links = ResolvedLinks(self.resolve_once, other if other.startswith(WEB) else base, encoding)
-        if links.base == base:
+        links = ResolvedLinks(self.resolve_once, base, encoding)
+        if base == self.base_of(url, None):
             links[""] = url
         if "".join(values).encode().translate(None, SAFE_IN_FRAGMENT):
             values = [tidy(v) if UNSAFE_IN_FRAGMENT.search(v) else v for v in values]
@@ -2442,10 +2473,6 @@ def sources_on(page: Page, name: str, occurrences: Iterable[int]) -> Iterator[So
 # == Files =========================================================================================
 
 INDEX_FILES = "index.html", "index.htm"
-# Links in files are resolved as URLs on these hosts, which can never exist, and mapped back.
-DISK = "https://disk.invalid"
-SITE = "https://site.invalid/"
-ROOT = "https://root.invalid/"
 GITHUB_TABS = (
     r"(?:\.\./){2,}(?:issues|pulls?|wiki|releases|actions|discussions|tags|commits|graphs)\b"
 )
@@ -2482,7 +2509,7 @@ def under(url: str, prefix: str) -> str | None:
     """Return what follows a prefix that ends with a slash, be the URL http or https."""
     address, mark, query = url.partition("://")[2].partition("?")
     prefix = prefix.partition("://")[2]
-    if url.startswith(WEB) and (address + "/").startswith(prefix):
+    if is_web(url) and (address + "/").startswith(prefix):
         return address[len(prefix) :] + mark + query
     return None
 
@@ -2508,7 +2535,7 @@ class Tree:
 
     def parse_site_url(self, typed: str) -> str:
         url = resolve(trim(typed)).partition("?")[0]
-        if not url.startswith(WEB):
+        if not is_web(url):
             raise UsageError(f"--site-url: {without_login(typed)!r} is no http or https URL")
         if self.targets and not (self.root or self.directories):
             raise UsageError("--site-url needs a directory as a target, or --root")
@@ -2604,10 +2631,14 @@ class Tree:
         sites = (top for top in self.directories if os.path.exists(file_path(top) + "index.html"))
         return self.root or next(itertools.chain(sites, self.directories), None)
 
-    def published_url(self, link: str) -> str | None:
+    def path_on_site(self, link: str) -> str | None:
+        """Return a file's path from its root, without the leading slash."""
         root = self.root_of(link)
-        on_site = root and link.startswith(root)
-        return (self.site_url or SITE) + link[len(root) :] if root and on_site else None
+        return link[len(root) :] if root and link.startswith(root) else None
+
+    def published_url(self, link: str) -> str | None:
+        path = self.path_on_site(link) if self.site_url else None
+        return None if path is None else f"{self.site_url}{path}"
 
     def work_tree(self, directory: str) -> str | None:
         if directory not in self.work_trees:
@@ -2632,14 +2663,14 @@ class Tree:
 
     def shown(self, link: str) -> str:
         """Return a link as a result shows it: one word, whose only `#` starts a fragment."""
-        if not link.startswith("/"):
-            return link[1:] if link.startswith((MALFORMED, UNROOTED)) else link
+        if not is_file(link):
+            return unmarked(link)
         file, mark, fragment = link.partition("#")
         return one_word(self.path_as_typed(file)) + mark + one_word(unquote(fragment))
 
     def shown_page(self, link: str) -> str:
         """Return a page as a place shows it: a path that an editor can open."""
-        return printable(self.path_as_typed(link)) if link.startswith("/") else link
+        return printable(self.path_as_typed(link)) if is_file(link) else link
 
 
 def typed_directory(path: str) -> str:
@@ -2661,29 +2692,38 @@ class FileLinker(Linker):
         self.tree, self.root, self.markdown = tree, root, markdown
         self.published = tree.published_root() if markdown else root
 
-    def base_of(self, url: str) -> str:
-        """On a host `..` stops at the root. In a repository it does not."""
-        return (not self.markdown and self.tree.published_url(url)) or DISK + url
+    def base_of(self, url: str, href: str | None) -> str:
+        base = (not self.markdown and self.tree.published_url(url)) or url
+        other = self.link_of(href, base) if href else ""
+        if is_file(other):
+            return self.base_of(other, None)
+        return other if is_web(other) or mark_of(other) == Mark.UNROOTED else base
 
-    def url_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
-        from_root = base.startswith(DISK) and compiled(r"[/\\](?![/\\])").match(address)
-        return resolve(address, ROOT if from_root else base, encoding)
-
-    def link_of(self, address: str, base: str, encoding: str) -> str:
-        url = self.url_of(address, base, encoding)
-        if url.startswith(ROOT):
-            link = respelled(self.root + url[len(ROOT) :]) if self.root else UNROOTED + path_of(url)
-        elif url.startswith(DISK + "/"):
-            link = respelled(path_of(url))
-        elif self.published and (rest := under(url, self.tree.site_url or SITE)) is not None:
-            return respelled(self.published + rest)
-        else:
-            return url
-        if not self.markdown or link.startswith(UNROOTED):
+    def link_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
+        if is_web(base) or compiled(r"[a-zA-Z][-+.a-zA-Z0-9]*:|[/\\]{2}").match(address):
+            return self.link_of_url(address, base, encoding)
+        link = self.link_of_path(address, base)
+        if not (self.markdown and is_file(link)):
             return link
         if self.root and not link.startswith(self.root) and compiled(GITHUB_TABS).match(address):
-            return UNROOTED + opaque(address)  # It leaves the files for a page of GitHub's own.
+            return Mark.UNROOTED + opaque(address)  # It leaves the files for a page of GitHub's.
         return link + LISTING if os.path.isdir(file_path(link)) else link
+
+    def link_of_url(self, address: str, base: str, encoding: str) -> str:
+        if not is_web(base):
+            address, base = address if SCHEME.match(address) else f"https:{address}", ""
+        url = super().link_of(address, base, encoding)
+        path = under(url, self.tree.site_url) if self.tree.site_url else None
+        return respelled(self.published + path) if self.published and path is not None else url
+
+    def link_of_path(self, address: str, base: str) -> str:
+        """On a host `..` stops at the root. In a repository it does not."""
+        is_rooted = address.startswith(("/", "\\"))
+        on_host = self.root and not self.markdown and base.startswith(self.root)
+        top = (self.root if is_rooted or on_host else None) or "/"
+        path = from_root(address, unmarked(base)[len(top) - 1 :]).partition("?")[0]
+        link = respelled(top + parse_path(path)[1:])
+        return Mark.UNROOTED + link if mark_of(base) or (is_rooted and not self.root) else link
 
     def rooted(self, values: list[str], links: list[str]) -> list[str]:
         if "\n/" not in "\n".join(["", *values]):  # A quick way to see that there are none.
@@ -2918,6 +2958,11 @@ BROWSER_HEADERS = {
     "Accept-Encoding": "gzip, deflate",
 }
 
+# Python leaves out RSA key exchange and SHA-1 MACs, which browsers still offer to old servers.
+BROWSER_CIPHERS = (
+    "ECDHE+AESGCM:ECDHE+CHACHA20:ECDHE+AES:DHE+AESGCM:RSA+AESGCM:RSA+AES:!aNULL:!AESCCM"
+)
+
 
 class Cookie(NamedTuple):
     name: str
@@ -2929,10 +2974,38 @@ class Cookie(NamedTuple):
     def goes_to(self, url: str) -> bool:
         host, path = endpoint_of(url)[0], path_of(url).partition("?")[0]
         return (
-            (host == self.domain or (self.domain[:1] == "." and f".{host}".endswith(self.domain)))
+            self.domain in cookie_domains(host)
             and (path + "/").startswith(self.path.removesuffix("/") + "/")
-            and (url.startswith("https") or not self.secure)
+            and (not self.secure or url.startswith("https") or is_loopback(host))
         )
+
+
+def cookie_domains(host: str) -> list[str]:
+    """Return the domains whose cookies go to a host."""
+    labels = host.split(".")
+    return [host, *("." + ".".join(labels[n:]) for n in range(len(labels)))]
+
+
+class CookieJar:
+    """The user's cookies, by domain, so that those for other sites cost nothing."""
+
+    def __init__(self, cookies: Iterable[Cookie] = ()) -> None:
+        self.by_domain: dict[str, list[Cookie]] = {}
+        self.add(cookies)
+
+    def add(self, cookies: Iterable[Cookie]) -> None:
+        for cookie in cookies:
+            self.by_domain.setdefault(cookie.domain, []).append(cookie)
+
+    def header_for(self, url: str, more: Sequence[Cookie] = ()) -> str:
+        """Of two cookies with one name and path, the later is sent."""
+        if not (self.by_domain or more):
+            return ""
+        domains = reversed(cookie_domains(endpoint_of(url)[0]))
+        ours = [cookie for domain in domains for cookie in self.by_domain.get(domain, ())]
+        latest = {(c.path.rstrip("/"), c.name): c for c in (*ours, *more) if c.goes_to(url)}
+        ordered = sorted(latest.values(), key=lambda cookie: -len(cookie.path))
+        return "; ".join(f"{c.name}={c.value}" for c in ordered if c.value is not None)
 
 
 def read_cookies(path: str) -> list[Cookie]:
@@ -2944,7 +3017,8 @@ def read_cookies(path: str) -> list[Cookie]:
         fields = line.split("\t") if "\t" in line else line.split(None, 6)
         try:
             domain, subdomains, prefix, secure, expires, name, *value = map(str.strip, fields)
-            domain = ("." if switch(subdomains) else "") + domain.lstrip(".").lower()
+            host = re.sub(r":\d+$", "", domain).lstrip(".").lower()  # wget adds the port.
+            domain = "." + host if switch(subdomains) else host
             # As it would have come in a header.
             name, text = (one_line(s).encode().decode("latin-1") for s in (name, "\t".join(value)))
             if not 0 < float(expires or 0) < time.time():  # 0 lasts for the session.
@@ -2977,27 +3051,22 @@ def cookies_set(headers: Iterable[str], url: str) -> Iterator[Cookie]:
             yield Cookie(name, None if expired else value, domain, path, "secure" in attributes)
 
 
-def cookie_header(cookies: Iterable[Cookie], url: str) -> str:
-    """Of two cookies with one name and path, the later is sent."""
-    latest = {(c.path.rstrip("/"), c.name): c for c in cookies if c.goes_to(url)}
-    ordered = sorted(latest.values(), key=lambda cookie: -len(cookie.path))
-    return "; ".join(f"{c.name}={c.value}" for c in ordered if c.value is not None)
-
-
-def read_netrc() -> dict[str, dict[str, str]]:
+def read_netrc() -> dict[str, list[dict[str, str]]]:
     """Return the `machine` entries. Python's netrc rejects files that curl reads, quoting them."""
-    names = os.environ.get("NETRC"), os.path.expanduser("~/.netrc"), os.path.expanduser("~/_netrc")
-    path = next(filter(os.path.isfile, filter(None, names)), None)
-    text = read_text(path, "netrc file") if path else ""
-    text = re.sub(r"(?m)^[ \t]*macdef\b.*(?:\n.+)*", "", text)
-    machines: dict[str, dict[str, str]] = {}
+    usual = map(os.path.expanduser, ("~/.netrc", "~/_netrc"))
+    path = next(
+        filter(os.path.isfile, [os.environ["NETRC"]] if "NETRC" in os.environ else usual), ""
+    )
+    text = re.sub(r"(?m)^[ \t]*macdef\b.*(?:\n.+)*", "", path and read_text(path, "netrc file"))
+    machines: dict[str, list[dict[str, str]]] = {}
     entry: dict[str, str] = {}
     quoted_or_bare = r'"((?:\\.|[^"])*)"|(\S+)'
     field = rf"(?i)(?<!\S)(?:#.*|(default)\b|(machine|login|password)\s+(?:{quoted_or_bare}))"
     for default, key, quoted, bare in re.findall(field, text):
         value = bare or re.sub(r"\\(.)", r"\1", quoted)
         if key.lower() == "machine":
-            machines.setdefault(value.lower(), entry := {})
+            entry = {}
+            machines.setdefault(value.lower(), []).append(entry)
         elif key:
             entry[key.lower()] = value
         elif default:
@@ -3028,7 +3097,7 @@ class Access:
         self.accepted = {parse_host_name(h, "--accepted-hosts") for h in options.accepted_hosts}
         self.sections = {parse_host_name(h, "[host]"): keys for h, keys in options.hosts.items()}
         self.netrc = read_netrc() if targets.links or self.accepted or self.sections else {}
-        self.cookies = read_cookies(options.cookies) if options.cookies else []
+        self.cookies = CookieJar(read_cookies(options.cookies) if options.cookies else ())
         self.per_origin: dict[str, Options] = {"": options}
         self.for_strangers = self.tailor("")
 
@@ -3071,8 +3140,11 @@ class Access:
         if login := self.logins.get(origin) or self.logins.get(plain):
             values.update(username=login[0], password=login[1] or values.get("password"))
         may_log_in = named or "username" in section
-        entry = self.netrc.get(endpoint_of(origin + "/")[0]) if may_log_in else None
-        if entry and values.get("username") in (None, entry.get("login")):
+        entries = self.netrc.get(endpoint_of(origin + "/")[0], []) if may_log_in else []
+        fitting = (
+            entry for entry in entries if values.get("username") in (None, entry.get("login"))
+        )
+        if entry := next(fitting, None):
             values["username"] = entry.get("login", "")
             values["password"] = values.get("password") or entry.get("password")
         return Options(values)
@@ -3081,7 +3153,7 @@ class Access:
         options = self.options_for(origin_of(url))
         has_header = options.header != without_secrets(vars(options))["header"]
         has_login = options.username is not None or options.client_cert
-        return bool(has_header or has_login or cookie_header(self.cookies, url))
+        return bool(has_header or has_login or self.cookies.header_for(url))
 
     def headers_for(self, origin: str) -> dict[str, str]:
         options = self.options_for(origin)
@@ -3123,7 +3195,7 @@ def proxy_for(url: str) -> Proxy | None:
         r"(?i)(?:http://)?(?:([^:]*)(?::(?!//)(.*))?@)?([^/]+)/?", os.environ[name]
     )
     address = resolve(f"http://{match[3]}") if match else ""
-    if not match or not address.startswith(WEB):
+    if not match or not is_web(address):
         raise UsageError(f"{name}: only proxies of the form http://host:port are supported")
     if not re.search(r":\d+$", match[3]):
         address = f"{origin_of(address)}:1080/"
@@ -3146,6 +3218,7 @@ def tls_context(ca_file: str | None, client_cert: str | None, insecure: bool) ->
     except ImportError:
         raise UsageError("https and --tls need a Python that has the ssl module") from None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.set_ciphers(BROWSER_CIPHERS)
     if insecure:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     else:
@@ -3157,15 +3230,35 @@ def tls_context(ca_file: str | None, client_cert: str | None, insecure: bool) ->
     if client_cert:
         with failing_as(f"--client-cert: {client_cert} needs a certificate and an unencrypted key"):
             context.load_cert_chain(client_cert, password="")
+        context.post_handshake_auth = True  # A server may ask for it only for some paths.
     return context
+
+
+def has_root_certificates() -> bool:
+    """python.org's Python for macOS has none until its installer script has been run."""
+    import ssl
+
+    directory = ssl.get_default_verify_paths().capath
+    loaded = tls_context(None, None, insecure=False).cert_store_stats()["x509"]
+    return bool(loaded or (directory and os.listdir(directory)))
 
 
 # == Connections ===================================================================================
 
+# urllib's opener hands each request to the PoolingHandler, which keeps http.client connections
+# alive. http.client writes the requests, opens tunnels and reads the bodies. Three things are ours,
+# because the library is wrong for a crawler there: its time-out is for each read and not for the
+# request, it looks names up with no time-out at all, and it misreads legal response heads.
+
 LONGEST_HEAD = 1 << 20
-MOST_IDLE = 64
+MOST_LOOKUPS = 64  # At once. A home router drops the rest.
 STATUS_LINE = re.compile(rb"HTTP/(\d(?:\.\d)?) +([1-9]\d\d)\b")
 NETWORK_ERRORS = OSError, http.client.HTTPException, zlib.error
+EXHAUSTED = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS
+
+
+class Exhausted(Exception):
+    """This machine has no file descriptor, thread or memory to spare for a request."""
 
 
 def failure(error: Exception) -> Unreadable:
@@ -3176,17 +3269,24 @@ def failure(error: Exception) -> Unreadable:
     if isinstance(error, socket.gaierror):
         return Unreadable("dns", detail, transient=error.errno == socket.EAI_AGAIN)
     if type(error).__module__ == "ssl":
-        reason = getattr(error, "verify_message", None) or getattr(error, "reason", None) or detail
-        return Unreadable("tls", reason.replace("_", " ").lower(), "EOF" in type(error).__name__)
+        return Unreadable("tls", tls_trouble(error) or detail, "EOF" in type(error).__name__)
     if isinstance(error, OSError):
-        if error.errno in (errno.EMFILE, errno.ENFILE):
-            raise UsageError("too many open files: lower --threads, or raise `ulimit -n`")
+        if error.errno in EXHAUSTED:
+            raise Exhausted(detail)
         reset = isinstance(error, ConnectionError) and not isinstance(error, ConnectionRefusedError)
         return Unreadable("connect", detail or "closed without an answer", reset)
     if isinstance(error, http.client.IncompleteRead):
         return Unreadable("protocol", "the answer was cut off", transient=True)
     what = "compressed body" if isinstance(error, zlib.error) else "HTTP answer"
     return Unreadable("protocol", f"malformed {what}")
+
+
+def tls_trouble(error: Exception) -> str:
+    unknown_issuer = getattr(error, "verify_code", None) in (19, 20)
+    if unknown_issuer and not has_root_certificates():
+        return "this Python has no root certificates; install them, or give --ca-file"
+    reason = getattr(error, "verify_message", None) or getattr(error, "reason", None) or ""
+    return reason.replace("_", " ").lower()
 
 
 class Deadline:
@@ -3205,18 +3305,24 @@ class Deadline:
         return left
 
 
-class Wire(io.RawIOBase):
-    """A socket on which every wait has the deadline."""
+class TimedSocket(io.RawIOBase):
+    """A socket, as far as http.client uses one, on which every wait has the deadline."""
 
-    def __init__(self, sock: socket.socket, deadline: Deadline) -> None:
-        self.sock, self.deadline = sock, deadline
+    def __init__(self, raw: socket.socket, deadline: Deadline) -> None:
+        self.raw, self.deadline = raw, deadline
 
     def timed(self) -> socket.socket:
         left = self.deadline.left()
         # Each system call hands the interpreter to another thread, so near enough is left alone.
-        if left is None or abs(left - (self.sock.gettimeout() or -1)) > 0.02:
-            self.sock.settimeout(left)
-        return self.sock
+        if left is None or abs(left - (self.raw.gettimeout() or -1)) > 0.02:
+            self.raw.settimeout(left)
+        return self.raw
+
+    def sendall(self, data: bytes) -> None:
+        self.timed().sendall(data)
+
+    def setsockopt(self, level: int, option: int, value: int) -> None:
+        self.raw.setsockopt(level, option, value)
 
     def readinto(self, buffer: Any) -> int:
         return self.timed().recv_into(buffer)
@@ -3228,41 +3334,47 @@ class Wire(io.RawIOBase):
         return io.BufferedReader(self, CHUNK)
 
     def close(self) -> None:
-        """http.client closes its file after each answer, but the socket goes on."""
+        """http.client closes its file after each answer. It is the pool that closes the socket."""
 
 
-class Reply(http.client.HTTPResponse):
+class HttpResponse(http.client.HTTPResponse):
     """http.client's response, with a head that is read as browsers read it.
 
     The stock one takes 103 for the answer, fails on 100 headers, and loses all that follow a
     malformed one. It also spends more time in the e-mail parser than the rest of a request takes.
     """
 
-    fields: dict[str, str]
-    cookies: list[str]
+    connection: Connection
+    fields: dict[str, list[str]]
+    latency: float  # Seconds from the request to this head.
 
-    def __init__(self, wire: Wire, method: str) -> None:
-        super().__init__(wire, method=method)  # type: ignore[arg-type]
-        self.wire, self.bodiless, self.room = wire, method in ("HEAD", "CONNECT"), LONGEST_HEAD
+    def __init__(self, sock: TimedSocket, *, method: str | None = None) -> None:
+        super().__init__(sock, method=method)  # type: ignore[arg-type]
+        self.sock = sock
+        self.is_bodiless = method == "HEAD"
+        self.room = LONGEST_HEAD
 
     def begin(self) -> None:
         version = self.read_head()
         while self.status < 200:
             version = self.read_head()
-        connection, length = self.field("connection").lower(), self.field("content-length")
-        self.chunked, self.chunk_left = "chunked" in self.field("transfer-encoding").lower(), None
-        self.length = int(length[:20]) if length.isdecimal() and not self.chunked else None
-        if self.bodiless or self.status in (204, 304):
+        self.chunked = "chunked" in self.listed("transfer-encoding")
+        self.chunk_left = None
+        if self.is_bodiless or self.status in (204, 304):
             self.chunked, self.length = False, 0
-        persistent = "keep-alive" in connection or (version == b"1.1" and "close" not in connection)
-        self.will_close = not persistent or (self.length is None and not self.chunked)
+        else:
+            self.length = None if self.chunked else self.declared_length()
+        wishes = self.listed("connection")
+        persists = "keep-alive" in wishes or (version == b"1.1" and "close" not in wishes)
+        self.will_close = not persists or (self.length is None and not self.chunked)
 
     def read_head(self) -> bytes:
         line = self.fp.readline(CHUNK)
         start = STATUS_LINE.match(line)
         if not start:
             raise http.client.BadStatusLine("") if line else ConnectionResetError
-        self.status, self.fields, self.cookies = int(start[2]), {}, []
+        self.status, self.fields = int(start[2]), {}
+        values = [""]
         while line not in (b"\r\n", b"\n"):
             self.room -= len(line)
             if self.room <= 0:
@@ -3270,16 +3382,29 @@ class Reply(http.client.HTTPResponse):
             line = self.fp.readline(self.room)
             if not line:
                 raise http.client.IncompleteRead(b"")
-            name, _, value = line.decode("latin-1").partition(":")
-            name, value = name.lower(), value.strip(" \t\r\n")
-            if name == "set-cookie":
-                self.cookies.append(value)
-            elif name == "content-type" or name not in self.fields:  # Only there the last counts.
-                self.fields[name] = value
+            text = line.decode("latin-1").rstrip(SPACE)
+            if text.startswith((" ", "\t")):  # The header before goes on.
+                values[-1] = f"{values[-1]} {text.lstrip(SPACE)}".lstrip(" ")
+            else:
+                name, _, value = text.partition(":")
+                values = self.fields.setdefault(name.lower(), [])
+                values.append(value.lstrip(SPACE))
         return start[1]
 
+    def declared_length(self) -> int | None:
+        lengths = set(self.listed("content-length"))
+        if len(lengths) > 1:
+            raise Unreadable("protocol", "its Content-Length headers disagree")
+        return next((int(length[:20]) for length in lengths if length.isdecimal()), None)
+
     def field(self, name: str) -> str:
-        return self.fields.get(name, "")
+        """Of repeated headers the first counts, except that the last gives the type."""
+        values = self.fields.get(name)
+        return values[-1 if name == "content-type" else 0] if values else ""
+
+    def listed(self, name: str) -> list[str]:
+        values = self.fields.get(name)
+        return ",".join(values).lower().replace(" ", "").split(",") if values else []
 
     def chunks(self) -> Iterator[bytes]:
         while self.length != 0 and (chunk := self.read1(CHUNK)):
@@ -3293,46 +3418,46 @@ class Reply(http.client.HTTPResponse):
         if self.will_close or (self.length or 0) > CHUNK:
             return False
         if self.length != 0:
-            self.wire.deadline = Deadline(0.1)
+            self.sock.deadline = Deadline(0.1)
             with contextlib.suppress(Unreadable, *NETWORK_ERRORS):
                 deque(limited(self.chunks(), CHUNK), maxlen=0)
         return self.length == 0
 
 
-def exchange(wire: Wire, method: str, target: str, headers: Mapping[str, str]) -> Reply:
-    """Make one request. Targets and headers were made safe where they came in."""
-    lines = [f"{method} {target} HTTP/1.1", *map(": ".join, headers.items()), "\r\n"]
-    wire.timed().sendall("\r\n".join(lines).encode("latin-1"))
-    reply = Reply(wire, method)
-    reply.begin()
-    return reply
+Address = tuple[int, Any]  # A socket family, and what to connect to.
 
 
 class Resolver:
     """Looks each name up once, in a thread of its own, because a look-up has no time-out."""
 
     def __init__(self) -> None:
-        self.lookups: dict[str, Future[list[tuple[int, Any]]]] = {}
+        self.lookups: dict[str, Future[list[Address]]] = {}
+        self.turns = threading.Semaphore(MOST_LOOKUPS)
 
-    def addresses(self, host: str, deadline: Deadline) -> list[tuple[int, Any]]:
-        new: Future[list[tuple[int, Any]]] = Future()
+    def addresses(self, host: str, deadline: Deadline) -> list[Address]:
+        new: Future[list[Address]] = Future()
         lookup = self.lookups.setdefault(host, new)
-        if lookup is new and re.fullmatch(r"[\d.]+|\[.*\]", host):
+        if lookup is new and (re.fullmatch(r"[\d.]+|.*:.*", host) or not self.start(host, lookup)):
             self.look_up(host, lookup)
-        elif lookup is new:
-            threading.Thread(target=self.look_up, args=(host, lookup), daemon=True).start()
         if not wait([lookup], deadline.left()).done:
             raise TimeoutError
         return lookup.result()
 
-    def look_up(self, host: str, lookup: Future[list[tuple[int, Any]]]) -> None:
-        name = "localhost" if host.endswith(".localhost") else host.strip("[]")
-        with contextlib.suppress(InvalidStateError):  # The run has ended meanwhile.
+    def start(self, host: str, lookup: Future[list[Address]]) -> bool:
+        try:
+            threading.Thread(target=self.look_up, args=(host, lookup), daemon=True).start()
+        except RuntimeError:  # No thread is to be had.
+            return False
+        return True
+
+    def look_up(self, host: str, lookup: Future[list[Address]]) -> None:
+        name = "localhost" if host.endswith(".localhost") else host
+        with self.turns, contextlib.suppress(InvalidStateError):  # The run has ended meanwhile.
             try:
                 found = socket.getaddrinfo(name.encode(), None, type=socket.SOCK_STREAM)
                 lookup.set_result([(family, address) for family, *_, address in found])
             except OSError as error:
-                if error.errno == socket.EAI_AGAIN:
+                if error.errno in (socket.EAI_AGAIN, *EXHAUSTED):
                     del self.lookups[host]
                 lookup.set_exception(error)
 
@@ -3342,145 +3467,204 @@ class Resolver:
                 lookup.set_exception(ConnectionAbortedError())
 
 
-class Hop(urllib.request.Request):
-    def __init__(self, url: str, method: str, headers: dict[str, str], deadline: Deadline) -> None:
-        super().__init__(url, origin_req_host="", method=method)
-        self.headers, self.deadline, self.origin = headers, deadline, origin_of(url)
+class Dialer:
+    """Opens sockets, and keeps track of them so that a run can be stopped at once."""
 
-
-class PoolingHandler(urllib.request.BaseHandler):
-    """The opener's only handler, so that it follows no redirect and opens no `file:` URL."""
-
-    def __init__(self, access: Access) -> None:
-        self.access, self.resolver = access, Resolver()
-        self.proxy_for = functools.cache(lambda origin: proxy_for(origin + "/"))
-        self.tls_context = functools.cache(tls_context)
-        self.lock, self.tls_lock = threading.Lock(), threading.Lock()
-        self.idle: list[tuple[str, Wire, float]] = []  # With their origins and since when.
-        self.wires: set[Wire] = set()
+    def __init__(self) -> None:
+        self.resolver = Resolver()
+        self.sockets: set[TimedSocket] = set()
         self.aborted = False
 
-    def http_open(self, hop: Hop) -> Reply:
-        if wire := self.take_idle(hop.origin):
-            wire.deadline = hop.deadline
-            try:
-                reply = self.send(wire, hop)
-                if reply.status != 408:
-                    return reply
-                self.hang_up(wire)
-            except NETWORK_ERRORS:
-                pass  # The server had given up on this connection. A time-out comes again at once.
-        return self.send(self.connect(hop), hop)
-
-    https_open = http_open
-
-    def send(self, wire: Wire, hop: Hop) -> Reply:
-        target, headers = hop.selector, hop.headers
-        if hop.type == "http" and (proxy := self.proxy_for(hop.origin)):
-            target, headers = hop.full_url, {**headers, **proxy.headers}
-        try:
-            reply = exchange(wire, hop.get_method(), target, headers)
-            if reply.status == 407 and target == hop.full_url:
-                raise Unreadable("connect", "the proxy answered 407")
-            return reply
-        except BaseException:
-            self.hang_up(wire)
-            raise
-
-    def connect(self, hop: Hop) -> Wire:
-        proxy = self.proxy_for(hop.origin)
-        try:
-            wire = self.dial(*endpoint_of(proxy.url if proxy else hop.full_url), hop.deadline)
-        except (socket.gaierror, ConnectionRefusedError) as error:
-            if proxy:
-                raise Unreadable("connect", f"no way to the proxy: {error.strerror}") from None
-            raise
-        try:
-            if hop.type == "https":
-                self.secure(wire, hop, proxy)
-        except BaseException:
-            self.hang_up(wire)
-            raise
-        return wire
-
-    def dial(self, host: str, port: str, deadline: Deadline) -> Wire:
-        addresses = self.resolver.addresses(host, deadline)
+    def dial(self, host: str, port: int, deadline: Deadline) -> TimedSocket:
+        addresses = self.resolver.addresses(host.strip("[]"), deadline)
         *others, last = candidates = list(addresses)
         for candidate in others:
             # An address that leads nowhere, as IPv6 often does, must leave time for the others.
             share = Deadline((deadline.left() or 10) / min(len(candidates), 3))
             with contextlib.suppress(OSError):
-                return self.open_wire(candidate, port, share, deadline)
+                sock = self.open(candidate, port, share)
+                sock.deadline = deadline
+                return sock
             addresses[:] = [*(other for other in addresses if other != candidate), candidate]
-        return self.open_wire(last, port, deadline, deadline)
+        return self.open(last, port, deadline)
 
-    def open_wire(
-        self, address: tuple[int, Any], port: str, first: Deadline, then: Deadline
-    ) -> Wire:
-        wire = Wire(socket.socket(address[0]), first)
-        self.wires.add(wire)
+    def open(self, address: Address, port: int, deadline: Deadline) -> TimedSocket:
+        family, (ip, _, *scope) = address
+        sock = TimedSocket(socket.socket(family), deadline)
+        self.sockets.add(sock)
         try:
             if self.aborted:
                 raise ConnectionAbortedError
-            wire.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            wire.timed().connect((address[1][0], int(port), *address[1][2:]))
+            sock.timed().connect((ip, port, *scope))
         except BaseException:
-            self.hang_up(wire)
+            self.hang_up(sock)
             raise
-        wire.deadline = then
-        return wire
+        return sock
 
-    def secure(self, wire: Wire, hop: Hop, proxy: Proxy | None) -> None:
-        host, host_and_port = host_names(hop.full_url)
-        if proxy:
-            headers = {"Host": host_and_port, **proxy.headers}
-            if (status := exchange(wire, "CONNECT", host_and_port, headers).status) != 200:
-                raise Unreadable("connect", f"the proxy answered {status}", status in (502, 504))
-        options = self.access.options_for(hop.origin)
-        with self.tls_lock:  # A context takes some 30 ms to make.
-            context = self.tls_context(options.ca_file, options.client_cert, options.insecure)
-        name = host.strip("[].").encode()
-        wire.sock = context.wrap_socket(wire.sock, False, False, server_hostname=name)
-        wire.timed().do_handshake()  # type: ignore[attr-defined]
-
-    def take_idle(self, origin: str) -> Wire | None:
-        with self.lock:
-            for index in reversed(range(len(self.idle))):
-                if self.idle[index][0] == origin:
-                    return self.idle.pop(index)[1]
-        return None
-
-    def release(self, hop: Hop, reply: Reply, reusable: bool) -> None:
-        if not (reusable and reply.drain()):
-            self.hang_up(reply.wire)
-            return
-        with self.lock:
-            self.idle.append((hop.origin, reply.wire, time.monotonic()))
-            if len(self.idle) > max(MOST_IDLE, self.access.options.threads):
-                self.hang_up(self.idle.pop(0)[1])
-
-    def drop_idle(self, site: str, seconds: float) -> None:
-        cutoff = time.monotonic() - seconds
-        with self.lock:
-            for entry in [e for e in self.idle if site_of(e[0]) == site and e[2] < cutoff]:
-                self.idle.remove(entry)
-                self.hang_up(entry[1])
-
-    def hang_up(self, wire: Wire) -> None:
-        self.wires.discard(wire)
-        wire.sock.close()
+    def hang_up(self, sock: TimedSocket) -> None:
+        self.sockets.discard(sock)
+        sock.raw.close()
 
     def abort(self) -> None:
         """Wake every worker that waits on the network."""
         self.aborted = True
         self.resolver.abort()
-        for wire in list(self.wires):
+        for sock in list(self.sockets):
             with contextlib.suppress(OSError):
-                socket.socket.shutdown(wire.sock, socket.SHUT_RDWR)
+                socket.socket.shutdown(sock.raw, socket.SHUT_RDWR)
 
     def close(self) -> None:
-        for wire in list(self.wires):
-            self.hang_up(wire)
+        for sock in list(self.sockets):
+            self.hang_up(sock)
+
+
+class TimedRequest(urllib.request.Request):
+    def __init__(self, job: Job, headers: dict[str, str], deadline: Deadline) -> None:
+        super().__init__(job.url, job.body, origin_req_host="", method=job.method)
+        self.headers = headers
+        self.deadline = deadline
+        self.origin = origin_of(job.url)
+
+
+class Connection(http.client.HTTPConnection):
+    """A connection to one origin, directly or through a proxy."""
+
+    response_class = HttpResponse
+    sock: Any  # A TimedSocket.
+
+    def __init__(self, origin: str, proxy: Proxy | None, dialer: Dialer) -> None:
+        host, port = endpoint_of(proxy.url if proxy else origin + "/")
+        super().__init__(host, int(port))
+        self.origin, self.proxy, self.dialer = origin, proxy, dialer
+        self.timed_socket: TimedSocket | None = None
+        self.idle_since = 0.0
+
+    def establish(self, deadline: Deadline, context: ssl.SSLContext | None) -> None:
+        host, port = endpoint_of(self.origin + "/")
+        if self.proxy and context:
+            self.set_tunnel(host, int(port), {"Host": f"{host}:{port}", **self.proxy.headers})
+        try:
+            sock = self.timed_socket = self.dialer.dial(self.host, self.port, deadline)
+        except OSError as error:
+            if not self.proxy:
+                raise
+            problem = failure(error).response
+            cause = f"no way to the proxy: {problem.detail or problem.error}"
+            raise Unreadable("offline", cause) from None
+        self._create_connection = lambda *_: sock  # The library's own hook for tests.
+        self.connect()
+        if context:
+            name = host.strip("[].").encode()
+            sock.raw = context.wrap_socket(sock.raw, False, False, server_hostname=name)
+            sock.timed().do_handshake()  # type: ignore[attr-defined]
+
+    def connect(self) -> None:
+        try:
+            super().connect()
+        except OSError as error:
+            if refusal := re.match(r"Tunnel connection failed: (\d+)", str(error)):
+                raise proxy_refusal(int(refusal[1])) from None
+            raise
+
+    def exchange(self, request: TimedRequest) -> HttpResponse:
+        target, headers = request.selector, request.headers
+        is_forwarded = self.proxy and request.type == "http"
+        if self.proxy and is_forwarded:
+            target, headers = request.full_url, {**headers, **self.proxy.headers}
+        self.sock.deadline = request.deadline
+        began = time.monotonic()
+        self.request(request.get_method(), target, request.data, headers)
+        response = self.getresponse()
+        assert isinstance(response, HttpResponse)
+        response.connection, response.latency = self, time.monotonic() - began
+        if is_forwarded and response.status == 407:
+            raise proxy_refusal(407)
+        return response
+
+    def hang_up(self) -> None:
+        if self.timed_socket:
+            self.dialer.hang_up(self.timed_socket)
+
+
+def proxy_refusal(status: int) -> Unreadable:
+    reason = "offline" if status == 407 else "connect"  # 407 is about us, not about the link.
+    return Unreadable(reason, f"the proxy answered {status}", transient=status in (502, 504))
+
+
+class PoolingHandler(urllib.request.BaseHandler):
+    """The opener's only handler, so that it follows no redirect and opens no `file:` URL."""
+
+    def __init__(self, access: Access, most_sockets: int) -> None:
+        self.access = access
+        self.most_sockets = most_sockets
+        self.dialer = Dialer()
+        self.proxy_for = functools.cache(lambda origin: proxy_for(origin + "/"))
+        self.tls_context = functools.cache(tls_context)
+        self.tls_lock = threading.Lock()
+        self.lock = threading.Lock()
+        self.idle: dict[str, list[Connection]] = {}  # By origin, the longest unused first.
+
+    def http_open(self, request: TimedRequest) -> HttpResponse:
+        if connection := self.take_idle(request):
+            # The server may have given up on this connection. A real fault will show again.
+            with contextlib.suppress(*NETWORK_ERRORS), hanging_up_on_error(connection):
+                response = connection.exchange(request)
+                if response.status != 408:
+                    return response
+                connection.hang_up()
+        request.deadline.left()  # After a time-out there is no time for another connection.
+        self.make_room()
+        context = self.context_for(request.origin) if request.type == "https" else None
+        connection = Connection(request.origin, self.proxy_for(request.origin), self.dialer)
+        with hanging_up_on_error(connection):
+            connection.establish(request.deadline, context)
+            return connection.exchange(request)
+
+    https_open = http_open
+
+    def context_for(self, origin: str) -> ssl.SSLContext:
+        options = self.access.options_for(origin)
+        with self.tls_lock:  # A context takes some 30 ms to make.
+            return self.tls_context(options.ca_file, options.client_cert, options.insecure)
+
+    def take_idle(self, request: TimedRequest) -> Connection | None:
+        with self.lock:  # A form must not be sent twice, so it gets a new connection.
+            idle = None if request.data else self.idle.get(request.origin)
+            return idle.pop() if idle else None
+
+    def release(self, response: HttpResponse, reusable: bool) -> None:
+        connection = response.connection
+        if not (reusable and response.drain()):
+            connection.hang_up()
+            return
+        response.close()
+        connection.idle_since = time.monotonic()
+        with self.lock:
+            idle = self.idle.pop(connection.origin, [])
+            idle.append(connection)
+            self.idle[connection.origin] = idle
+
+    def make_room(self) -> None:
+        with self.lock:
+            while self.idle and len(self.dialer.sockets) >= self.most_sockets:
+                for connection in self.idle.pop(next(iter(self.idle))):
+                    connection.hang_up()
+
+    def drop_idle(self, origin: str, seconds: float) -> None:
+        cutoff = time.monotonic() - seconds
+        with self.lock:
+            idle = self.idle.get(origin, [])
+            while idle and idle[0].idle_since < cutoff:
+                idle.pop(0).hang_up()
+
+
+@contextlib.contextmanager
+def hanging_up_on_error(connection: Connection) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        connection.hang_up()
+        raise
 
 
 # == Fetching ======================================================================================
@@ -3518,7 +3702,7 @@ def body_kind(job: Job, content_type: str) -> tuple[str | None, int]:
     return kind, READ_SITEMAP if kind == "sitemap" else READ_PAGE
 
 
-def location_of(reply: Reply, url: str) -> str:
+def location_of(reply: HttpResponse, url: str) -> str:
     value = reply.field("location").encode("latin-1").decode("ascii", "surrogateescape")
     address, mark, _ = trim(value).partition("#")
     try:  # Bytes are sent back as they came, but a host's name has to be text.
@@ -3528,7 +3712,7 @@ def location_of(reply: Reply, url: str) -> str:
     return resolve(address, url) + mark
 
 
-def retry_after(reply: Reply) -> float:
+def retry_after(reply: HttpResponse) -> float:
     value = reply.field("retry-after")
     if re.fullmatch(r"[0-9]+(\.[0-9]*)?", value):
         return float(value)
@@ -3536,7 +3720,7 @@ def retry_after(reply: Reply) -> float:
     return max(0, then - (now or time.time())) if then else 0.0
 
 
-def condition_of(reply: Reply) -> tuple[str, str] | None:
+def condition_of(reply: HttpResponse) -> tuple[str, str] | None:
     """Return the header that will ask whether this answer has changed."""
     tag, modified = reply.field("etag"), reply.field("last-modified")
     if modified and modified == reply.field("date"):
@@ -3546,16 +3730,16 @@ def condition_of(reply: Reply) -> tuple[str, str] | None:
     return (name, value) if value and value.isprintable() else None
 
 
-def body_of(reply: Reply, patient: bool, archive: bool) -> Iterator[bytes]:
+def body_of(reply: HttpResponse, patient: bool, archive: bool) -> Iterator[bytes]:
     """Yield a body, unpacked. For a patient reader the time-out only bounds silence."""
-    deadline, chunks = reply.wire.deadline, reply.chunks()
+    deadline, chunks = reply.sock.deadline, reply.chunks()
     # Servers label an archive's own compression as if they had added it.
-    codings = "" if archive else reply.field("content-encoding").lower()
-    for coding in reversed(codings.split(",")[:4]):
-        if coding.strip() in ("gzip", "x-gzip", "deflate"):
+    codings = [] if archive else reply.listed("content-encoding")
+    for coding in reversed(codings[:4]):
+        if coding in ("gzip", "x-gzip", "deflate"):
             chunks = inflated(chunks)
-        elif coding.strip() in ("br", "zstd", "compress"):
-            raise Unreadable("protocol", f"the body came as {coding.strip()}, which was not asked")
+        elif coding in ("br", "zstd", "compress"):
+            raise Unreadable("encoding", f"the body came as {coding}, which Python cannot unpack")
     try:
         for chunk in chunks:
             paused = time.monotonic()
@@ -3576,13 +3760,13 @@ class Fetcher:
         self.reader, self.linker = PageReader(setup.options, setup.keeps_markup), Linker()
         self.files = FileServer(setup.tree, self.reader)
         self.headers_for = functools.cache(setup.access.headers_for)
-        self.pool = PoolingHandler(setup.access)
+        self.pool = PoolingHandler(setup.access, max(64, setup.options.threads))
         self.opener = urllib.request.OpenerDirector()
         self.opener.add_handler(self.pool)
 
     def fetch(self, job: Job) -> Response:
         try:
-            return self.files.answer(job) if job.url.startswith("/") else self.request(job)
+            return self.files.answer(job) if is_file(job.url) else self.request(job)
         except Unreadable as problem:
             return problem.response
         except NETWORK_ERRORS as error:
@@ -3597,18 +3781,22 @@ class Fetcher:
             headers["Cookie"] = "; ".join([*kept, job.cookie])
         if job.condition:
             headers.update([job.condition])
-        hop, response = Hop(job.url, job.method, headers, Deadline(self.options.timeout)), None
-        reply: Reply = self.opener.open(hop)
+        request = TimedRequest(job, headers, Deadline(self.options.timeout))
+        reply: HttpResponse = self.opener.open(request)
+        response = None
         try:
             response = self.describe(reply, job)
             return response
         finally:
-            self.pool.release(hop, reply, reusable=response is not None)
+            self.pool.release(reply, reusable=response is not None)
 
-    def describe(self, reply: Reply, job: Job) -> Response:
+    def describe(self, reply: HttpResponse, job: Job) -> Response:
         status = reply.status
-        if status in REDIRECTS and reply.field("location"):
-            return Response(status, location_of(reply, job.url), cookies=reply.cookies)
+        if status in REDIRECTS and not reply.field("location"):
+            raise Unreadable("protocol", f"a {status} redirect that names no Location")
+        if status in REDIRECTS:
+            cookies = reply.fields.get("set-cookie", ())
+            return Response(status, location_of(reply, job.url), cookies=cookies)
         if status >= 300:
             return Response(status, retry_after=retry_after(reply))
         kind, level = body_kind(job, reply.field("content-type"))
@@ -3623,7 +3811,7 @@ class Fetcher:
         return Response(status, None, page, covers, condition=condition, saved=saved)
 
     def take_body(
-        self, reply: Reply, job: Job, kind: str | None, wanted: str | None
+        self, reply: HttpResponse, job: Job, kind: str | None, wanted: str | None
     ) -> tuple[Page | None, int | None]:
         """Return the page, if one is wanted, and the size of the file, if one is saved."""
         content_type, page, saved = reply.field("content-type"), None, None
@@ -3647,7 +3835,7 @@ class Fetcher:
     def unless_aborted(self, body: Iterable[bytes]) -> Iterator[bytes]:
         """A body that ends with its connection looks whole when we are the ones who hung up."""
         yield from body
-        if self.pool.aborted:
+        if self.pool.dialer.aborted:
             raise Unreadable("connect", "aborted")
 
 
@@ -3684,7 +3872,7 @@ class Threads:
 
     def submit(self, batch: int, jobs: list[Job]) -> None:
         self.batches[batch] = deque(jobs), deque()
-        (self.for_files if jobs[0].url.startswith("/") else self.for_web).submit(self.work, batch)
+        (self.for_files if is_file(jobs[0].url) else self.for_web).submit(self.work, batch)
 
     def work(self, batch: int) -> None:
         jobs, answers = self.batches[batch]
@@ -3692,7 +3880,7 @@ class Threads:
             for job in drained(jobs):
                 response = self.fetcher.fetch(job)
                 answers.append((job.key, response))
-                if response.retryable or self.fetcher.pool.aborted:  # The host needs a rest.
+                if response.retryable or self.fetcher.pool.dialer.aborted:  # The host needs a rest.
                     break
             self.recall(batch, finished=True)
         except BaseException as error:  # The user's trouble or our bug, but no verdict on a link.
@@ -3711,13 +3899,14 @@ class Threads:
         a server with one thread serves no other connection while one of ours is idle.
         """
         self.recall(batch)
-        self.fetcher.pool.drop_idle(site, OVERDUE)
+        for origin in WEB:
+            self.fetcher.pool.drop_idle(origin + site, OVERDUE)
 
     def close(self, patient: bool = True) -> None:
-        self.fetcher.pool.abort()
+        self.fetcher.pool.dialer.abort()
         for executor in self.for_web, self.for_files:
             executor.shutdown(wait=patient, cancel_futures=True)
-        self.fetcher.pool.close()
+        self.fetcher.pool.dialer.close()
 
 
 def messages_from(pipe: IO[bytes]) -> Iterator[Any]:
@@ -4432,7 +4621,7 @@ class Store:
 
 def is_storable(job: Job) -> bool:
     """Files are read anew, and a key with a line break holds the cookies of a redirect chain."""
-    return not job.url.startswith("/") and "\n" not in job.key
+    return not is_file(job.url) and "\n" not in job.key
 
 
 # == Scope =========================================================================================
@@ -4445,13 +4634,13 @@ class Prefix:
 
     def __init__(self, typed: str, option: str) -> None:
         self.file = file_link(typed).removesuffix("/")
-        host, slash, path = re.sub(r"(?i)^https?://", "", typed).partition("/")
-        self.path = comparable(path_of(resolve(slash + path, DISK + "/"))).removesuffix("/")
+        host, _, path = re.sub(r"(?i)^https?://", "", typed).partition("/")
+        self.path = comparable(path_of(resolve(f"http://host/{path}"))).removesuffix("/")
         on_disk = host.startswith(".") or os.path.exists(typed)
         self.host = host if not host or on_disk else parse_host_name(host, option)
 
     def covers(self, url: str) -> bool:
-        if url.startswith("/"):
+        if is_file(url):
             return starts_with_segments(url, self.file)
         on_host = self.host in ("", *host_names(url))
         return on_host and starts_with_segments(comparable(path_of(url)), self.path)
@@ -4480,7 +4669,7 @@ class Scope:
         self.is_internal.cache_clear()
 
     def has_site_of(self, url: str) -> bool:
-        on_disk = url.startswith(("/", UNROOTED))
+        on_disk = is_local(url)
         return on_disk or site_of(url) in self.sites or self.access.has_accepted_host(url)
 
     def policy(self, url: str) -> str:
@@ -4494,7 +4683,8 @@ class Scope:
 
     def is_under(self, prefix: Prefix, link: str) -> bool:
         """A file goes by its path, and by the address that it will be published at."""
-        published = link.startswith("/") and self.tree.published_url(link)
+        path = self.tree.path_on_site(link) if is_file(link) else None
+        published = path is not None and (self.tree.site_url or "http://-/") + path
         return prefix.covers(link) or bool(published and prefix.covers(published))
 
     def matches(self, patterns: Sequence[re.Pattern[str]], link: str) -> bool:
@@ -4503,16 +4693,18 @@ class Scope:
     def skip_reason(self, url: str, sought: bool = False) -> str | None:
         """--include narrows links, but not the robots.txt and sitemaps that we seek ourselves."""
         include = () if sought else self.options.include
-        if not url.startswith(("http://", "https://", "/", MALFORMED, UNROOTED)):
+        if not url.startswith(("http://", "https://", "/", Mark.MALFORMED, Mark.UNROOTED)):
             return "scheme"
         if self.is_excluded(url) or (include and not self.matches(include, url)):
             return "excluded"
-        if url.startswith(UNROOTED) or (url[0] != MALFORMED and self.policy(url) == "ignore"):
+        if url.startswith(Mark.UNROOTED) or (
+            url[0] != Mark.MALFORMED and self.policy(url) == "ignore"
+        ):
             return "ignored"
         return "action" if self.is_action(url) else None
 
     def is_action(self, url: str) -> bool:
-        if not (url.startswith(WEB) and self.access.sends_credentials(url)):
+        if not (is_web(url) and self.access.sends_credentials(url)):
             return False
         starts = self.access.start_pages
         return looks_like_action(url, starts) and not self.matches(self.options.safe, url)
@@ -4530,7 +4722,7 @@ class Scope:
 
     def obeys_robots(self, url: str, listed: bool = False) -> bool:
         """On an external host it counts whenever pages are read, as a sitemap's are."""
-        if not url.startswith(WEB):
+        if not is_web(url):
             return False
         if self.is_internal(url):
             return self.options.robots
@@ -4547,7 +4739,7 @@ def is_trap(url: str) -> bool:
 
 # == Verdicts ======================================================================================
 
-UNVERIFIED_ERRORS = "too-large", "host-down", "rate-limit"
+UNVERIFIED_ERRORS = "encoding", "offline", "too-large", "host-down", "rate-limit"
 
 
 class Chain(NamedTuple):
@@ -4790,7 +4982,7 @@ class Navigator:
                 return None
             if not allowed and (self.scope.is_internal(url) or not visit.roles & VOUCHED):
                 skipped = "robots"
-            if skipped or url.startswith(MALFORMED):
+            if skipped or url.startswith(Mark.MALFORMED):
                 return Chain(url, UNASKED if skipped else BAD_URL, redirects or (), cached, skipped)
             job = self.job_for(visit, url, cookies, allowed)
             if job.key in keys or len(redirects) > self.options.max_redirects:
@@ -4809,7 +5001,7 @@ class Navigator:
             url, mark, _ = answer.location.partition("#")
             keeps_fragment &= not mark
             if redirected and answer.status:
-                redirects.append(Redirect(answer.status, url.removeprefix(MALFORMED)))
+                redirects.append(Redirect(answer.status, url.removeprefix(Mark.MALFORMED)))
 
     def ends_redirects(self, visit: Visit) -> bool:
         return self.options.no_redirects and not visit.roles & ROBOTS
@@ -4854,12 +5046,12 @@ class Navigator:
         roles, scope = visit.roles, self.scope
         read = self.read_level(visit, url) if may_read else READ_NOTHING
         key = f"robots {url}" if roles & ROBOTS else url
-        cookie = cookie_header([*self.cookies, *cookies], url) if self.cookies or cookies else ""
-        if cookies and cookie != cookie_header(self.cookies, url):
+        cookie = self.cookies.header_for(url, cookies)
+        if cookies and cookie != self.cookies.header_for(url):
             key += "\n" + cookie  # With a new cookie, the same URL is a new question and no loop.
-        save = bool(self.mirror) and url.startswith(WEB) and not roles & ROBOTS
+        save = bool(self.mirror) and is_web(url) and not roles & ROBOTS
         save = save and bool(roles & START or (scope.is_internal(url) and scope.is_within(url)))
-        head = self.options.method == "head" and not (read or save) and url.startswith(WEB)
+        head = self.options.method == "head" and not (read or save) and is_web(url)
         return Job(key, url, read, "HEAD" if head else "GET", save, cookie)
 
     def read_level(self, visit: Visit, url: str) -> int:
@@ -5024,7 +5216,11 @@ class Crawler:
 
     def adopt_site(self, visit: Visit, chain: Chain) -> None:
         """Make internal the site that a start URL has led to."""
-        if chain.skipped or chain.end.startswith(MALFORMED) or ends_at_sign_in(visit.url, chain):
+        if (
+            chain.skipped
+            or chain.end.startswith(Mark.MALFORMED)
+            or ends_at_sign_in(visit.url, chain)
+        ):
             return
         self.scope.add_site(chain.end)
         if chain.response.page:  # Its links to itself must not lose the cookies that led to it.
@@ -5313,14 +5509,14 @@ class BaselineKeys:
         return relative + ("/" if path.endswith("/") else "") + mark + fragment
 
     def key_of_page(self, page: str) -> str:
-        return self.web_key(page) if page.startswith(WEB) else self.file_key(one_word(page))
+        return self.web_key(page) if is_web(page) else self.file_key(one_word(page))
 
     def of_problems(self) -> Iterator[tuple[Result, list[Entry]]]:
         """Yield each result that a baseline can excuse, with an entry for each of its sources."""
         for result in self.findings.results:
             if result.needs_attention and result.sources and not result.start:
-                key = self.file_key if result.link.startswith("/") else self.web_key
-                link = result.url if result.link.startswith(MALFORMED) else key(result.url)
+                key = self.file_key if is_file(result.link) else self.web_key
+                link = result.url if result.link.startswith(Mark.MALFORMED) else key(result.url)
                 yield result, [(self.page_key(source.page), link) for source in result.sources]
 
     def out_of_sight(self, entries: Iterable[Entry]) -> set[Entry]:
@@ -5424,7 +5620,7 @@ class Hinter:
         ends = {c.end for c in chains if c.response.status == 200 and "?" not in c.end}
         web = {end for end in ends if end[0] != "/" and self.findings.scope.is_internal(end)}
         for result in self.findings.results:
-            if result.status == 404 and result.link.startswith("/"):
+            if result.status == 404 and is_file(result.link):
                 with contextlib.suppress(OSError):  # Asking has its directories listed.
                     self.tree.is_directory(result.link.removesuffix(LISTING))
         files = (
@@ -5485,7 +5681,7 @@ class Hinter:
         return self.tree.shown(found) if found and self.would_work(found, link) else None
 
     def would_work(self, found: str, dead: str) -> bool:
-        if not found.startswith("/"):
+        if not is_file(found):
             return True
         site = self.tree.target_above(dead) or ""
         with contextlib.suppress(OSError):
@@ -5525,6 +5721,8 @@ REMEDIES = {
     "excluded": "--exclude, --include, --ignore",
     "robots": "--robots, --external",
     "action": "--safe",
+    "encoding": "the server ignores Accept-Encoding",
+    "offline": "--external ignore",
     "baseline": "--baseline",
     "scheme": "not http or https",
 }
@@ -5650,7 +5848,7 @@ class Report:
 def remedy_for(result: Result) -> str:
     if result.reason != "ignored":
         return REMEDIES[result.reason or ""]
-    if result.link.startswith(UNROOTED):
+    if result.link.startswith(Mark.UNROOTED):
         return "--root"
     return "--internal" if result.internal and not result.redirects else "--external"
 
@@ -5942,7 +6140,7 @@ def annotations_for(result: Result) -> Iterator[str]:
         yield annotate(message)
     for source in result.sources:
         text = f"{message} {source.html or ''}".rstrip()
-        if source.page.startswith(WEB):
+        if is_web(source.page):
             yield annotate(f"{text} on {place(source)}")
         else:
             file = posixpath.normpath(source.page)
@@ -6065,7 +6263,7 @@ REVIEW_FORM = """<form hidden>
 
 def hyperlink(url: str) -> str:
     text = html.escape(url)
-    return f'<a href="{text}">{text}</a>' if url.startswith(WEB) else text
+    return f'<a href="{text}">{text}</a>' if is_web(url) else text
 
 
 def review_head(report: Report) -> str:
@@ -6202,6 +6400,12 @@ def compose(report: Report) -> EmailMessage:
     return message
 
 
+def greeting_name() -> str:
+    """Strict servers refuse an EHLO name without a dot, and looking ours up can hang."""
+    name = socket.gethostname()
+    return name if "." in name else "[127.0.0.1]"
+
+
 def send_mail(report: Report) -> None:
     import smtplib
 
@@ -6212,7 +6416,7 @@ def send_mail(report: Report) -> None:
     if context and port == IMPLICIT_TLS_PORT:
         connect, context = functools.partial(smtplib.SMTP_SSL, context=context), None
     try:
-        server = connect(options.smtp, port, socket.gethostname(), timeout=SMTP_TIMEOUT)
+        server = connect(options.smtp, port, greeting_name(), timeout=SMTP_TIMEOUT)
         with contextlib.closing(server):
             if context:
                 server.starttls(context=context)

@@ -998,6 +998,12 @@ def test_a_remote_page_cannot_reach_the_disk(site):
     assert (report.pages[site / "/hop"].reason, site.hits("/leak")) == ("scheme", 0)
 
 
+def test_no_host_name_stands_for_the_disk():
+    urls = [f"https://{name}.invalid/" for name in ("disk", "root", "site")]
+    write({"s/index.html": links(*urls)})
+    assert [r.url for r in check("s", external="ignore").results if not r.internal] == urls
+
+
 # == Writing and the mirror ========================================================================
 
 
@@ -1167,13 +1173,21 @@ def test_which_origins_get_secrets(target, origin, sent):
 
 def test_a_cookie_file_is_sent_by_host_path_and_age(site):
     rows = ["#HttpOnly_127.0.0.1 FALSE / FALSE 0 sid 42", "127.0.0.1 FALSE /a FALSE 0 deep 1"]
-    rows += ["127.0.0.1 FALSE / FALSE 9 old 1", "127.0.0.1 FALSE / TRUE 0 tls 1"]
-    rows += [".other.test TRUE / FALSE 0 far 1"]
+    rows += ["127.0.0.1 FALSE / FALSE 9 old 1", ".other.test TRUE / FALSE 0 far 1"]
     write({"c.txt": "\ufeff# A comment\r\n\r\n" + "\r\n".join(rows).replace(" ", "\t")})
     site["/"] = links("/a/b", "/ab")
     check(site / "/", cookies="c.txt")
     sent = {request.target: request.headers["cookie"] for request in site.log}
     assert sent == {"/": "sid=42", "/a/b": "deep=1; sid=42", "/ab": "sid=42"}
+
+
+@pytest.mark.parametrize(
+    ("url", "sent"),
+    [("https://h.test/", "a=1"), ("http://h.test/", ""), ("http://localhost/", "b=2")],
+)
+def test_a_secure_cookie_goes_over_https_or_to_this_machine(url, sent):
+    write({"wget.txt": "h.test:8443 FALSE / TRUE 0 a 1\nlocalhost FALSE / TRUE 0 b 2"})
+    assert linkcheck.CookieJar(linkcheck.read_cookies("wget.txt")).header_for(url) == sent
 
 
 def test_cookies_live_only_within_their_redirect_chain(site):
@@ -1202,6 +1216,35 @@ def test_netrc_comments_are_passed_over(site):
     write({".netrc": b"# caf\xe9\nmachine 127.0.0.1 login ann password s3cret # old password x"})
     check(site / "/")
     assert site.log[0].headers["authorization"] == BASIC
+
+
+def test_netrc_gives_the_named_users_password_and_netrc_names_the_only_file(site, monkeypatch):
+    logins = "login x password y", "login ann password s3cret"
+    write({".netrc": "".join(f"machine 127.0.0.1 {login}\n" for login in logins)})
+    check(site / "/", username="ann")
+    monkeypatch.setenv("NETRC", os.devnull)
+    check(site / "/")
+    assert [request.headers.get("authorization") for request in site.log] == [BASIC, None]
+
+
+@pytest.mark.parametrize("cipher", ["AES256-GCM-SHA384", "ECDHE-RSA-AES128-SHA"])
+def test_an_old_tls_server_that_browsers_open_is_alive(secure, certificate, cipher):
+    secure.tls.maximum_version = ssl.TLSVersion.TLSv1_2
+    secure.tls.set_ciphers(cipher)
+    secure["/"] = "ok"
+    assert check(secure / "/", ca_file=certificate).is_ok
+
+
+def test_a_python_without_root_certificates_says_so(monkeypatch):
+    error = ssl.SSLCertVerificationError()
+    error.verify_code, error.verify_message = 20, "unable to get local issuer certificate"
+    monkeypatch.setattr(ssl.SSLContext, "load_default_certs", lambda _: None)
+    monkeypatch.setenv("SSL_CERT_DIR", "none")
+    assert "no root certificates" in linkcheck.failure(error).response.detail
+
+
+def test_a_client_certificate_may_be_asked_for_after_the_handshake(certificate):
+    assert linkcheck.tls_context(None, certificate, insecure=True).post_handshake_auth
 
 
 def test_certificates_are_verified(secure, certificate):
@@ -1257,14 +1300,18 @@ def test_no_proxy_works_as_in_curl(entry, exempt):
         ([reply(200, "<p>" * 99)[:-9]], "broken protocol"),
         ([b"HTTP/1.1 200 X\r\nTransfer-Encoding: chunked\r\n\r\n-1\r\n<p>"], "broken protocol"),
         (reply(200, gzip.compress(b"<p>")[:-6], headers=[GZIP]), "broken protocol"),
-        (reply(200, "<p>plain", headers=["Content-Encoding: br"]), "broken protocol"),
+        (reply(200, "<p>plain", headers=["Content-Encoding: br"]), "unverified encoding"),
+        (reply(302, headers=["Location:", " /gone"]), "broken status"),
+        (reply(302), "broken protocol"),
+        (reply(200, "ok", headers=["Content-Length: 2, 2"]), None),
+        (reply(200, "ok", headers=["Content-Length: 20"]), "broken protocol"),
         ([b"HTTP/1.1 200 X\r\n" + b"X: y\r\n" * 200_000], "broken protocol"),
         ([b"SSH-2.0\r\n"], "broken protocol"),
         ([], "broken connect"),
         (redirect("http://[bad"), "broken bad-url"),
         (redirect("mailto:a@b.test"), None),
     ],
-    ids=range(15),
+    ids=range(19),
 )  # fmt: skip
 def test_odd_answers(site, answer, verdict):
     site["/"], site["/odd"] = links("/odd"), answer
@@ -1305,6 +1352,16 @@ def test_names_are_looked_up_once_and_under_the_deadline(site, monkeypatch):
     site["/"] = links("http://no.test/1", "http://no.test/2", "http://stuck.test/")
     reasons = [result.reason for result in check(site / "/", timeout=0.5, retries=0).problems]
     assert (reasons, asked.count(b"no.test")) == (["dns", "dns", "timeout"], 1)
+
+
+def test_a_second_address_is_tried_and_then_preferred(site, monkeypatch):
+    found = [(socket.AF_INET, 0, 0, "", (ip, 0)) for ip in ("127.0.0.1", "127.0.0.1")]
+    found[0] = (socket.AF_INET6, 0, 0, "", ("::1", 0, 0, 0))
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+    dialer, deadline = linkcheck.Dialer(), linkcheck.Deadline(PATIENCE)
+    assert dialer.dial("h.test", site.port, deadline).raw.getpeername() == site.server_address
+    assert dialer.resolver.addresses("h.test", deadline)[0][0] == socket.AF_INET
+    dialer.close()
 
 
 def test_connections_are_reused_and_stale_ones_replaced(site):
