@@ -54,6 +54,7 @@ import argparse
 import base64
 import codecs
 import contextlib
+import enum
 import errno
 import functools
 import gc
@@ -87,7 +88,7 @@ from email.utils import mktime_tz, parsedate_tz
 from html.entities import html5 as named_references
 from html.parser import HTMLParser
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn, Union
-from urllib.parse import quote, unquote, unquote_plus, unquote_to_bytes
+from urllib.parse import quote, unquote, unquote_plus, unquote_to_bytes, urlencode
 
 if TYPE_CHECKING:
     import ssl
@@ -145,6 +146,11 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count} {noun if count == 1 else plural or noun + 's'}"
+
+
+def first_of(names: Sequence[str], most: int = 1) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return printable(", ".join(names[:most])) + more
 
 
 def digest(text: str) -> str:
@@ -360,11 +366,16 @@ class Options:
     sitemap: bool = crawling("", "also start from the sitemaps, and list orphan pages", switch)
     robots: bool = crawling("", "obey robots.txt on internal hosts", switch)
     max_urls: int = crawling("N", "stop after requesting N URLs", whole(1), "1000000")
+    max_variants: int = crawling(
+        "N", "leave a family of URLs once N pages brought nothing new", whole(1), "100"
+    )
     max_time: float = crawling("TIME", "stop after this long; 0 never does", duration, "0")
     max_page_size: int = crawling("SIZE", "read no page larger than this, unpacked", size, "32M")
 
-    threads: int = requests("-w --workers N", "requests in flight", whole(1, 1000), "32")
-    per_host: int = requests("N", "requests in flight to one host", whole(1, 1000), "8")
+    threads: int = requests("-w --workers N", "the most requests in flight", whole(1, 1000), "512")
+    per_host: int | None = requests(
+        "N", "requests in flight to one host (default: 8, more if it keeps up)", whole(1, 1000)
+    )
     processes: int | None = requests(
         "N", "helper processes; 0 for none (default: chosen by the work)", whole(0, 64)
     )
@@ -381,10 +392,12 @@ class Options:
     )
     user_agent: str = requests("TEXT", "the User-Agent", one_line, f"linkcheck/{__version__}")
 
-    username: str | None = access("-u NAME", "for Basic authentication")
+    username: str | None = access("-u NAME", "for --login, or else for Basic authentication")
     password: str | None = access("-p TEXT", "its password; also LINKCHECK_PASSWORD")
     header: tuple[tuple[str, str], ...] = access("-D TEXT...", "send 'Name: value'", header_field)
     cookies: str | None = access("FILE", "send the cookies of a Netscape cookies.txt")
+    login: str | None = access("URL", "sign in through this page's form, with -u and -p")
+    no_login_check: bool = access("", "the cookies are no login, so do not check it", switch)
     safe: tuple[re.Pattern[str], ...] = access(
         "REGEX...", "request matching links even if they look like actions", regex
     )
@@ -442,6 +455,11 @@ class Options:
     def __init__(self, values: Mapping[str, Any]) -> None:
         vars(self).update(DEFAULTS, **values)
 
+    @property
+    def has_session(self) -> bool:
+        """Whether the run is signed in by cookies, which can expire without a word."""
+        return bool(self.login or self.cookies or "Cookie" in dict(self.header))
+
     def accepts(self, status: int) -> bool:
         return any(low <= status <= high for low, high in self.accept)
 
@@ -462,6 +480,7 @@ NAMES = {flag: name for name in OPTIONS for flag in (flag_of(name), *OPTIONS[nam
 NEEDS = {
     "clean": ("mirror",),
     "log_rotate": ("log",),
+    "login": ("username",),
     "resume": ("state", "mirror"),
     "smtp_username": ("tls",),
 }
@@ -552,10 +571,27 @@ def load_options(given: Mapping[str, object]) -> Options:
     return options
 
 
+FORMAT_OF_EXTENSION = {
+    ".txt": "plain",
+    ".json": "json",
+    ".csv": "csv",
+    ".xml": "junit",
+    ".md": "markdown",
+    ".html": "html",
+    ".htm": "html",
+}
+
+
+def format_of(options: Options) -> str:
+    extension = os.path.splitext(options.output or "")[1].lower()
+    fallback = "plain" if options.address else "lines"
+    return options.format or FORMAT_OF_EXTENSION.get(extension, fallback)
+
+
 # == Records =======================================================================================
 
 # How much of a body is wanted. Each level includes those before it.
-READ_NOTHING, READ_PAGE, READ_SITEMAP, READ_ROBOTS = range(4)
+READ_NOTHING, READ_PAGE, READ_SITEMAP, READ_TEXT = range(4)
 
 # A link as an extractor finds it: offset, tag, value, the tag as written, and the markup within.
 Found = tuple[int, str, str, str, str]
@@ -619,9 +655,10 @@ class Trait:
     NOFOLLOW = "nofollow"
     SIGN_IN = "sign-in"  # It offers a way to sign in.
     SIGN_OUT = "sign-out"
+    DYNAMIC = "dynamic"  # A site generator adds to it.
     SCRIPT = "script"
-    BLANK = "blank"  # It has no text,
-    SHORT = "short"  # or next to none.
+    BLANK = "blank"  # It has no text.
+    DRAWN = "drawn"  # It has scripts, next to no text, and no link to a page of its site.
     ERROR = "error"  # It says that it is an error page.
 
 
@@ -642,7 +679,7 @@ class Page(NamedTuple):
     A site has millions of occurrences, so they are packed, and unpacked only for a report.
     """
 
-    kind: str  # html, css, markdown, robots, urlset or sitemapindex
+    kind: str  # A key of EXTRACTORS, or text, urlset or sitemapindex.
     packed_links: str
     packed_places: bytes  # Every line, then every column.
     packed_markup: bytes  # Every tag, then every tag as written, then every text; or none.
@@ -650,7 +687,12 @@ class Page(NamedTuple):
     sheets: Sequence[str] = ()  # Links that load a stylesheet.
     padded: Sequence[int] = ()  # Occurrences with white space around their value.
     rooted: Sequence[str] = ()  # In a file, the links that were written from the root.
-    rules: str = ""  # The text of a robots.txt.
+    assets: Sequence[str] = ()  # Links that load a script, a style or an image; if surveyed.
+    refresh: str | None = None  # Where it sends its readers on to.
+    title: str = ""
+    traits: Sequence[str] = ()
+    fingerprints: Sequence[str] = ()  # Pages that say the same share one; if surveyed.
+    text: str = ""  # The whole body, at READ_TEXT.
 
     @property
     def links(self) -> list[str]:
@@ -659,16 +701,18 @@ class Page(NamedTuple):
 
 
 class Job(NamedTuple):
-    """One hop to request."""
+    """One request: a single hop of a link."""
 
     key: str  # The URL, and anything else that makes this another question.
     url: str
     read: int = READ_NOTHING
+    survey: bool = False  # Look at what the page says, too, and not only at its links.
     method: str = "GET"
     save: bool = False
     cookie: str = ""
     condition: tuple[str, str] | None = None  # The header that asks "only if changed".
     body: bytes | None = None
+    is_test: bool = False  # It tests the site, so its answer is neither counted nor stored.
 
 
 class Response(NamedTuple):
@@ -677,20 +721,17 @@ class Response(NamedTuple):
     status: int | None = None
     location: str | None = None
     page: Page | None = None
-    covers: int = READ_ROBOTS  # Asking with a higher level than this would tell more.
-    error: str | None = None
+    covers: int = READ_TEXT  # Asking with a higher level than this would tell more.
+    error: str | None = None  # A key of REASONS.
     detail: str = ""
     transient: bool = False
     retry_after: float = 0.0
+    latency: float = 0.0
     cookies: Sequence[str] = ()
     condition: tuple[str, str] | None = None
     saved: int | None = None  # The size of the mirrored file.
     cached: bool = False  # An earlier run was told this, and this run has not asked.
-
-    @property
-    def is_final(self) -> bool:
-        """Whether asking for more of the body would tell nothing new."""
-        return self.covers == READ_ROBOTS
+    abandoned: bool = False  # Its host was given up before this had its chance.
 
     @property
     def is_page(self) -> bool:
@@ -698,13 +739,54 @@ class Response(NamedTuple):
         return bool(self.page) or self.covers == READ_NOTHING
 
     @property
-    def refuses(self) -> bool:
-        """Whether this is how a rate limiter answers."""
-        return self.status in (429, 503)
-
-    @property
     def retryable(self) -> bool:
-        return self.transient or self.status in (429, 502, 503, 504)
+        return self.transient or (self.status in (429, 502, 503, 504) and not self.error)
+
+    def answers(self, job: Job) -> bool:
+        """Say whether this tells all that the job wants to know."""
+        page = self.page
+        lacks_survey = job.survey and page and page.kind == "html" and not page.fingerprints
+        return self.covers >= job.read and not lacks_survey
+
+
+class Reason(NamedTuple):
+    verdict: str
+    remedy: str = ""  # For the statistics: the option that changes it.
+
+
+# Why a link is not ok. A new verdict needs a row here, a Response that has it as its error or a
+# rule in `judge`, and a sentence in EXPLANATIONS.
+REASONS = {
+    "status": Reason("broken"),
+    "anchor": Reason("broken"),
+    "soft-404": Reason("broken", "the site answers so for any name"),
+    "dns": Reason("broken"),
+    "connect": Reason("broken"),
+    "tls": Reason("broken"),
+    "timeout": Reason("broken"),
+    "protocol": Reason("broken"),
+    "bad-url": Reason("broken"),
+    "redirect-loop": Reason("broken"),
+    "whitespace": Reason("broken"),
+    "rate-limit": Reason("unverified", "--delay"),
+    "refused": Reason("unverified", "--accept"),
+    "login": Reason("unverified", "--login, --cookies"),
+    "too-large": Reason("unverified", "--max-page-size"),
+    "encoding": Reason("unverified", "the server ignores Accept-Encoding"),
+    "trap": Reason("unverified", "--exclude"),
+    "host-down": Reason("unverified", "--timeout, --resume"),
+    "offline": Reason("unverified", "--external ignore"),
+    "unbuilt": Reason("unverified", "the built site is the final word, so check that too"),
+    "ignored": Reason("skipped", "--external"),
+    "excluded": Reason("skipped", "--exclude, --include, --ignore"),
+    "scheme": Reason("skipped", "not http or https"),
+    "robots": Reason("skipped", "--robots, --external"),
+    "action": Reason("skipped", "--safe"),
+    "variant": Reason("skipped", "--max-variants"),
+    "nofollow": Reason("skipped", "with a query, on a page marked so"),
+    "template": Reason("skipped", "a generator fills it in"),
+    "baseline": Reason("skipped", "--baseline"),
+}
 
 
 class Redirect(NamedTuple):
@@ -737,6 +819,7 @@ UNSAFE_IN_PATH = re.compile(r"[^!$-;=@-\]_a-z|~]+")
 UNSAFE_IN_QUERY = re.compile(r"[^!$-&(-;=?-~]+")
 UNSAFE_IN_FRAGMENT = re.compile(r"[^!#-;=?-_a-~]+")
 SAFE_IN_FRAGMENT = UNSAFE_IN_FRAGMENT.sub("", bytes(range(128)).decode()).encode()
+DATE = re.compile(r"(?<!\d)(?:19|2[01])\d\d(?:\d{2}|\d{4}|(?:[-/_]W?\d\d?){1,2})?(?!\d)")
 NOT_IN_HOST = re.compile(r"[\0- #%/:<>?@\[\\\]^|\x7f]")
 
 
@@ -915,6 +998,20 @@ def path_of(url: str) -> str:
     return url[len(origin_of(url)) :]
 
 
+def under(url: str, prefix: str) -> str | None:
+    """Return what follows a prefix that ends with a slash, be the URL http or https."""
+    address, mark, query = url.partition("://")[2].partition("?")
+    prefix = prefix.partition("://")[2]
+    if is_web(url) and (address + "/").startswith(prefix):
+        return address[len(prefix) :] + mark + query
+    return None
+
+
+def is_family_member(url: str) -> bool:
+    """Say whether a URL has a query or a date, in which endlessly many others may differ."""
+    return "?" in url or ";" in url or bool(DATE.search(url, url.find("/", 8)))
+
+
 def endpoint_of(url: str) -> tuple[str, str]:
     """Return the host, with any brackets, and the port."""
     host, colon, port = site_of(url).rpartition(":")
@@ -978,7 +1075,7 @@ SIGN_OUT = (
     r"(?:log|sign) ?(?:out|off)|(?:end|destroy|close) ?session|sessions? ?(?:end|destroy)"
     r"|abmelden|ausloggen|d[eé]connexion|se d[eé]connecter|cerrar sesi[oó]n|uitloggen"
 )
-SIGN_IN = r"(?:wp |service ?|user ?|special user )?(?:log|sign) ?(?:in|on)|sso"
+SIGN_IN = r"(?:wp |service ?|(?:special )?user ?)?(?:log|sign) ?(?:in|on)|sso"
 TOKEN_KEY = (
     r"(?<!page)(?<!next)token|nonce|[cx]srf|sectok|(?:sess|post|form)key|^hash$|^[\da-f]{32}$"
 )
@@ -1018,6 +1115,11 @@ def signs_out(url: str) -> bool:
     segments = segments_of(url)[: -1 if is_asset(url) else None]
     names = [*segments, " ".join(segments[-2:]), *itertools.chain(*parameters_of(url))]
     return any(map(says_sign_out, names))
+
+
+def signs_in(url: str) -> bool:
+    names = [*segments_of(url)[-1:], *(value for _, value in parameters_of(url))]
+    return not is_asset(url) and any(map(says_sign_in, names))
 
 
 def admin_area(url: str) -> str | None:
@@ -1103,6 +1205,7 @@ class Targets:
         self.links: list[str] = []  # Start URLs, with their fragments.
         self.paths: list[str] = []
         self.logins: dict[str, tuple[str, str]] = {}  # From `user:password@`, by origin.
+        self.secrets: set[tuple[str, str]] = set()  # The keys and values of tokens in queries.
         for target in typed:
             if os.path.exists(target):
                 self.add_path(target)
@@ -1128,11 +1231,19 @@ class Targets:
         address, _, fragment = typed.partition("#")
         url = resolve(address)
         if not is_web(url):
-            raise UsageError(f"{re.sub('//.*@', '//', typed)!r} is no valid http or https URL")
+            raise UsageError(
+                f"{re.sub('//.*@', '//', typed).partition('?')[0]!r} is no valid http or https URL"
+            )
         if match := re.match(r"\w+:/*([^/\\?]+)@", address):
             name, _, password = match[1].partition(":")
             self.logins[origin_of(url)] = unquote(name), unquote(password)
+        self.secrets.update(secret_parameters(url))
         self.links.append(f"{url}#{escape(fragment, UNSAFE_IN_FRAGMENT)}" if fragment else url)
+
+
+def secret_parameters(url: str) -> list[tuple[str, str]]:
+    endings = "token|key|secret|pass|password|pwd|auth|sig|signature|nonce|session|sid|jwt|bypass"
+    return re.findall(rf"(?i)[?&;]([\w.%-]*(?:{endings}|credential))=([^&;]+)", url)
 
 
 def with_scheme(typed: str) -> str:
@@ -2252,6 +2363,12 @@ WEB_CODECS = (
 )
 CHARSET = re.compile(r"""(?i)charset\s*=\s*["']?\s*([-\w:.]{1,40})""", re.ASCII)
 PAGE_KINDS = "html", "xhtml", "css"
+LEADING_TAGS = "a", "area", "frame", "iframe"
+ASSET_TAGS = "script", "img", "source", "style"
+SAYS_ERROR = (
+    r"(?i)\b(?:404|410|error|oops|not.?found|no such|no longer (?:exists|available)|introuvable"
+    r"|(?:\w{1,6}n.t|(?:can)?not|unable to) (?:be )?(?:find|found|exist)|nicht gefunden|no encontrad[ao])\b"
+)
 
 
 @functools.lru_cache(maxsize=256)
@@ -2383,9 +2500,95 @@ class Linker:
         return [links[address] + mark + fragment for address, mark, fragment in parts]
 
 
+class PreviewLinker(Linker):
+    """Leads links to a site's published address to the preview that is being checked."""
+
+    def __init__(self, site_url: str, start_url: str) -> None:
+        super().__init__()
+        self.site_url = site_url
+        same_place = origin_of(start_url) + path_of(site_url)
+        directory = start_url[: start_url.partition("?")[0].rfind("/") + 1]
+        self.preview = directory if under(start_url, same_place) is None else same_place
+
+    def link_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
+        link = super().link_of(address, base, encoding)
+        path = under(link, self.site_url)
+        return link if path is None or link.startswith(self.preview) else self.preview + path
+
+
 def tidy(value: str) -> str:
     address, mark, fragment = trim(value).partition("#")
     return address + mark + escape(fragment, UNSAFE_IN_FRAGMENT)
+
+
+def survey_of(markup: str, links: Links, url: str) -> tuple[list[str], list[str]]:
+    """Return the traits of a page's words, and its fingerprints.
+
+    An error page may echo its address, the time or a request's id, so those are left out.
+    """
+    words = visible_text(markup)
+    headings = compiled(r"(?is)<h[12]\b[^<>]*>(.{0,300}?)</h").findall(markup)[:2]
+    prominent = " ".join([links.title or "", *headings, words if len(words) < 500 else ""])
+    onward = (trim(value) for tag, value in zip(links.tags, links.values) if tag in LEADING_TAGS)
+    leads_on = any(site_of(resolve(v, url)) == site_of(url) for v in onward if v[:1] not in "#")
+    traits = {
+        Trait.BLANK: not words,
+        Trait.DRAWN: Trait.SCRIPT in links.traits
+        and len(words) < 200
+        and not (leads_on or links.refresh),
+        Trait.ERROR: compiled(SAYS_ERROR).search(without_echo(prominent, url)),
+    }
+    whole = " ".join([links.title or "", words, *links.values])
+    gist = without_echo(whole, url)
+    last_name = "".join(segments_of(url)[-1:]).lower()
+    unnamed = re.sub(rf"(?<!\w){re.escape(last_name)}(?!\w)", "", gist)
+    versions = [without_echo(whole, ""), gist, unnamed]
+    if compiled(SAYS_ERROR).search(title := without_echo(links.title or "", url)):
+        versions.append(title)  # The rest of an error page may be suggestions that change.
+    letters = (compiled(r"\b[^\W\d]+\b").findall(version) for version in versions)
+    return [name for name in traits if traits[name]], [digest(" ".join(each)) for each in letters]
+
+
+def without_echo(text: str, url: str) -> str:
+    text = unquote(unescape_attribute(text))
+    for echo in url, path_of(url), path_of(url).partition("?")[0]:
+        text = text.replace(unquote(echo), " ") if len(echo) > 1 else text
+    return text.lower()
+
+
+def login_traits(labels: list[str], links: list[str], url: str) -> Iterator[str]:
+    """Say whether a page's links offer a way to sign out or in."""
+    origin = origin_of(url) + "/"
+    for label, link in set(zip(labels, links)):
+        yield from link_login_traits(label, link.partition("#")[0], link.startswith(origin))
+
+
+@functools.lru_cache(maxsize=4096)
+def link_login_traits(label: str, url: str, on_site: bool) -> list[str]:
+    words = " ".join(words_of(link_text(label)))
+    if compiled(SIGN_OUT).fullmatch(words) or (on_site and signs_out(url)):
+        return [Trait.SIGN_OUT]
+    return [Trait.SIGN_IN] if on_site and (says_sign_in(words) or signs_in(url)) else []
+
+
+# How each kind of document is read. A new kind needs a row here, and one in FILE_KINDS or
+# MEDIA_KINDS. An extractor is given the text in pieces, and whether link texts are wanted.
+EXTRACTORS: dict[str, Callable[[Iterable[str], bool], Links]] = {
+    "html": lambda text, texts: html_links(text, False, texts),
+    "xhtml": lambda text, texts: html_links(text, True, texts),
+    "css": lambda text, _: stylesheet_links("".join(text)),
+    "markdown": lambda text, _: markdown_links(text),
+}
+
+
+class Body(NamedTuple):
+    """A document to read, and what its server said about it."""
+
+    kind: str
+    chunks: Iterable[bytes]
+    content_type: str = ""
+    refresh: str = ""
+    robots: str = ""
 
 
 class PageReader:
@@ -2394,30 +2597,46 @@ class PageReader:
     def __init__(self, options: Options, keeps_markup: bool = True) -> None:
         self.options, self.keeps_markup = options, keeps_markup
 
-    def read(
-        self, kind: str, chunks: Iterable[bytes], url: str, linker: Linker, content_type: str = ""
-    ) -> Page | None:
-        """Read a body of the given kind. None means that it turned out to be no such thing."""
-        head, rest = split_head(chunks, ROBOTS_SIZE if kind == "robots" else CHUNK)
-        if kind == "robots":
-            text = text_of(head)
-            return self.pack(kind, robots_links([text]), url, linker)._replace(rules=text)
-        if kind == "sitemap":
-            return self.read_sitemap(head, rest, url, linker)
-        codec = charset_of(head, content_type, kind)
-        body = itertools.chain([head.removeprefix(byte_order_mark(head))], rest)
+    def read(self, body: Body, job: Job, linker: Linker) -> Page | None:
+        """None means that the body turned out not to be of its kind."""
+        head, rest = split_head(body.chunks, ROBOTS_SIZE if body.kind == "text" else CHUNK)
+        if body.kind == "sitemap":
+            return self.read_sitemap(head, rest, job.url, linker)
+        codec = charset_of(head, body.content_type, body.kind)
+        head = head.removeprefix(byte_order_mark(head))
         try:
-            links = self.extract(kind, decoded(limited(body, self.options.max_page_size), codec))
+            if body.kind == "text":
+                text = "".join(decoded([head], codec))
+                return self.pack("text", robots_links([text]), job.url, linker)._replace(text=text)
+            chunks = limited(itertools.chain([head], rest), self.options.max_page_size)
+            return self.read_page(body, decoded(chunks, codec), job, linker, codec or "utf-8")
         except UnicodeError as error:  # ISO-2022-JP gives up on some input, even with `replace`.
             raise Unreadable("protocol", f"not valid {codec}") from error
+
+    def read_page(
+        self, body: Body, text: Iterable[str], job: Job, linker: Linker, codec: str
+    ) -> Page:
+        text = list(text) if job.survey else text
+        links = EXTRACTORS[body.kind](text, self.keeps_markup)
+        for value in filter(None, refresh_links(body.refresh) if body.refresh else ()):
+            links.add_at(1, 1, "meta", value, f"Refresh: {body.refresh}")
+            links.refresh = value
+        if body.robots and says_nofollow(body.robots):
+            links.traits.add(Trait.NOFOLLOW)
+        fingerprints: list[str] = []
+        if job.survey:
+            traits, fingerprints = survey_of("".join(text), links, job.url)
+            links.traits.update(traits)
+        if self.options.has_session and is_web(job.url):
+            absolute = linker.join(links.values, job.url, links.base, codec)
+            links.traits.update(login_traits(links.texts, absolute, job.url))
         if self.options.types:
             links.keep_tags(self.options.types)
-        return self.pack(kind.replace("xhtml", "html"), links, url, linker, codec or "utf-8")
-
-    def extract(self, kind: str, text: Iterable[str]) -> Links:
-        if kind in ("html", "xhtml"):
-            return html_links(text, kind == "xhtml", self.keeps_markup)
-        return stylesheet_links("".join(text)) if kind == "css" else markdown_links(text)
+        page = self.pack(body.kind.replace("xhtml", "html"), links, job.url, linker, codec)
+        if not job.survey:
+            return page
+        assets = [link for tag, link in zip(links.tags, page.links) if tag in ASSET_TAGS]
+        return page._replace(assets=[*assets, *page.sheets], fingerprints=fingerprints)
 
     def read_sitemap(
         self, head: bytes, rest: Iterable[bytes], url: str, linker: Linker
@@ -2428,7 +2647,7 @@ class PageReader:
         limit = self.options.max_page_size
         is_default = limit == DEFAULTS["max_page_size"]
         head, rest = split_head(limited(body, SITEMAP_SIZE if is_default else limit))
-        if text_of(head).lstrip().startswith(WEB):
+        if is_web(text_of(head).lstrip()):
             links = text_sitemap_links(text_of(head + b"".join(rest)))
             return self.pack("urlset", links, url, linker) if links else None
         parser = SitemapParser()
@@ -2437,7 +2656,9 @@ class PageReader:
 
     def pack(self, kind: str, links: Links, url: str, linker: Linker, codec: str = "utf-8") -> Page:
         options, values = self.options, links.values
-        absolute = linker.join(values + links.sheets, url, links.base, codec)
+        refresh = [links.refresh] if links.refresh else []
+        absolute = linker.join(values + links.sheets + refresh, url, links.base, codec)
+        onward = absolute.pop() if refresh else None
         sheets = absolute[len(values) :]
         del absolute[len(values) :]
         written = links.written if options.show_source else [""] * len(values)
@@ -2450,8 +2671,11 @@ class PageReader:
             without_login("\0".join(markup)).encode(),
             frozenset(links.anchors),
             sheets,
-            list(padded) if options.strict else (),
-            linker.rooted(values, absolute),
+            padded=list(padded) if options.strict else (),
+            rooted=linker.rooted(values, absolute),
+            refresh=onward,
+            title=(links.title or "") if is_family_member(url) else "",
+            traits=tuple(links.traits),
         )
 
 
@@ -2505,13 +2729,8 @@ def parent_of(link: str) -> str:
     return link[: link.rfind("/", 0, -1) + 1]
 
 
-def under(url: str, prefix: str) -> str | None:
-    """Return what follows a prefix that ends with a slash, be the URL http or https."""
-    address, mark, query = url.partition("://")[2].partition("?")
-    prefix = prefix.partition("://")[2]
-    if is_web(url) and (address + "/").startswith(prefix):
-        return address[len(prefix) :] + mark + query
-    return None
+def is_listing(link: str) -> bool:
+    return link.endswith(LISTING) and is_file(link)
 
 
 class Tree:
@@ -2541,13 +2760,17 @@ class Tree:
             raise UsageError("--site-url needs a directory as a target, or --root")
         return url.removesuffix("/") + "/"
 
-    def start_files(self) -> Iterator[str]:
+    @functools.cached_property
+    def start_files(self) -> list[str]:
+        found = []
         for link, typed in self.targets.items():
-            files = self.walk(link) if link.endswith("/") else None
-            pages = [link] if files is None else list(filter(self.is_start_file, files))
-            if not pages:
+            files = (
+                list(filter(self.is_start_file, self.walk(link))) if link.endswith("/") else [link]
+            )
+            if not files:
                 raise UsageError(f"nothing to check: {typed} holds no HTML, CSS or Markdown files")
-            yield from pages
+            found += files
+        return found
 
     def is_start_file(self, link: str) -> bool:
         """Our own report is none, and nor is the lock or metadata file of an editor or of macOS."""
@@ -2661,17 +2884,6 @@ class Tree:
             path = posixpath.normpath(typed + steps) + ("/" if link.endswith("/") else "")
         return os.fsencode(path or "./").decode(errors="surrogateescape")  # Whatever the locale.
 
-    def shown(self, link: str) -> str:
-        """Return a link as a result shows it: one word, whose only `#` starts a fragment."""
-        if not is_file(link):
-            return unmarked(link)
-        file, mark, fragment = link.partition("#")
-        return one_word(self.path_as_typed(file)) + mark + one_word(unquote(fragment))
-
-    def shown_page(self, link: str) -> str:
-        """Return a page as a place shows it: a path that an editor can open."""
-        return printable(self.path_as_typed(link)) if is_file(link) else link
-
 
 def typed_directory(path: str) -> str:
     directory = (path if os.path.isdir(path) else os.path.dirname(path)).replace(os.sep, "/")
@@ -2756,11 +2968,56 @@ class FileServer:
         if not kind or job.read < level:
             if not os.access(file_path(job.url), os.R_OK):
                 raise PermissionError(errno.EACCES, "Permission denied")
-            return Response(200, covers=level - 1 if kind else READ_ROBOTS)
+            return Response(200, covers=level - 1 if kind else READ_TEXT)
         linker = self.linker(self.tree.root_of(job.url), kind == "markdown")
         with open(file_path(job.url), "rb", buffering=0) as file:
             chunks = iter(functools.partial(file.read, CHUNK), b"")
-            return Response(200, page=self.reader.read(kind, chunks, job.url, linker))
+            return Response(200, page=self.reader.read(Body(kind, chunks), job, linker))
+
+
+# == Display =======================================================================================
+
+HIDDEN = "REDACTED"
+
+
+class Display:
+    """Spells links and pages for people. Every report, log and baseline goes through it."""
+
+    def __init__(self, tree: Tree, secrets: Iterable[tuple[str, str]]) -> None:
+        self.tree = tree
+        self.replacements = {}
+        for key, value in secrets:
+            self.replacements[f"{key}={value}"] = f"{key}={HIDDEN}"
+            if len(value) >= 6:  # A shorter one would match in all manner of words.
+                spellings = value, unquote(value), quote(value, safe="")
+                self.replacements.update(dict.fromkeys(spellings, HIDDEN))
+        longest_first = sorted(self.replacements, key=len, reverse=True)
+        self.secret = re.compile("|".join(map(re.escape, longest_first)))
+
+    def redact(self, text: str) -> str:
+        """Hide the tokens of the start URLs."""
+        if not self.replacements:
+            return text
+        return self.secret.sub(lambda match: self.replacements[match[0]], text)
+
+    def link(self, link: str) -> str:
+        """Return a link as a result shows it: one word, whose only `#` starts a fragment."""
+        if mark_of(link) in (Mark.OUTSIDE, Mark.UNBUILT):
+            link = unmarked(link)
+        if not is_file(link):
+            return self.redact(unmarked(link))
+        file, mark, fragment = link.partition("#")
+        return one_word(self.tree.path_as_typed(file)) + mark + one_word(unquote(fragment))
+
+    def page(self, link: str) -> str:
+        """Return a page as a place shows it: a path that an editor can open."""
+        return printable(self.tree.path_as_typed(link)) if is_file(link) else self.redact(link)
+
+    def source(self, source: Source) -> Source:
+        if not self.replacements:
+            return source
+        written = source.html and self.redact(source.html)
+        return source._replace(text=self.redact(source.text), html=written)
 
 
 # == Writing =======================================================================================
@@ -2906,10 +3163,20 @@ def cleaned(page: bytes, content_type: str) -> bytes:
 
 
 class Mirror:
-    def __init__(self, directory: str, clean: bool) -> None:
-        self.directory, self.clean = directory, clean
-        self.scratch = os.path.join(directory, ".linkcheck", "unfinished")
-        self.state = os.path.join(directory, ".linkcheck", "state.db")
+    """The folder that a site is saved in.
+
+    A run whose login may have expired saves to a staging folder, and moves its files into place
+    only once the login is known to have held. What a stopped run staged waits for the next.
+    """
+
+    def __init__(self, directory: str, options: Options) -> None:
+        self.directory = directory
+        self.cleans = options.clean
+        self.stages = options.has_session
+        own = os.path.join(directory, ".linkcheck")
+        self.scratch = os.path.join(own, "unfinished")
+        self.staging = os.path.join(own, "staged")
+        self.state = os.path.join(own, "state.db")
 
     def failing(self) -> contextlib.AbstractContextManager[None]:
         return failing_as(f"cannot write to the mirror {self.directory}")
@@ -2924,26 +3191,52 @@ class Mirror:
         with self.failing():
             for name in os.listdir(self.scratch):
                 os.remove(os.path.join(self.scratch, name))
-
-    def path(self, url: str) -> str:
-        path = os.path.abspath(os.path.join(self.directory, *mirror_path(url)))
-        # Without this prefix, Windows stops at 260 characters.
-        return "\\\\?\\" + path if os.name == "nt" and not path.startswith("\\") else path
+        if not self.stages:
+            self.discard_staged()
 
     def holds(self, url: str, length: int | None) -> bool:
-        path = self.path(url)
-        return os.path.isfile(path) and os.path.getsize(path) == length
+        paths = (long_path(top, *mirror_path(url)) for top in (self.staging, self.directory))
+        path = next(filter(os.path.isfile, paths), None)
+        return bool(path and os.path.getsize(path) == length)
 
     def save(self, url: str, chunks: Iterable[bytes]) -> int:
-        """Store a whole body, leave an unchanged file untouched, and return the size."""
-        path = self.path(url)
+        top = self.staging if self.stages else self.directory
+        return self.write(long_path(top, *mirror_path(url)), chunks)
+
+    def write(self, path: str, chunks: Iterable[bytes]) -> int:
+        """Store a whole body, and return its size."""
         with self.failing(), scratch_file(self.scratch) as scratch:
             with open(scratch, "xb") as file:
                 length = sum(map(file.write, chunks))
-            if not (self.holds(url, length) and same_bytes(scratch, path)):
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                replace_file(scratch, path)
+            move_if_changed(scratch, path)
         return length
+
+    def commit_staged(self) -> None:
+        top = long_path(self.staging)
+        with self.failing():
+            for folder, _, names in os.walk(top):
+                for name in names:
+                    path = long_path(self.directory, os.path.relpath(folder, top), name)
+                    move_if_changed(os.path.join(folder, name), path)
+        self.discard_staged()
+
+    def discard_staged(self) -> None:
+        import shutil
+
+        shutil.rmtree(long_path(self.staging), ignore_errors=True)
+
+
+def long_path(*names: str) -> str:
+    """Without this prefix, Windows stops at 260 characters."""
+    path = os.path.abspath(os.path.join(*names))
+    return "\\\\?\\" + path if os.name == "nt" and not path.startswith("\\") else path
+
+
+def move_if_changed(new: str, path: str) -> None:
+    same_size = os.path.isfile(path) and os.path.getsize(path) == os.path.getsize(new)
+    if not (same_size and same_bytes(new, path)):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        replace_file(new, path)
 
 
 def same_bytes(path: str, other_path: str) -> bool:
@@ -3092,7 +3385,7 @@ class Access:
     def __init__(self, options: Options, targets: Targets) -> None:
         self.options, self.logins = options, targets.logins
         self.start_origins = set(map(origin_of, targets.links))
-        self.start_pages = {re.split("[?#]", link)[0] for link in targets.links}
+        self.login_url = parse_login_url(options.login) if options.login else None
         self.start_schemes = {link.partition(":")[0] for link in targets.links}
         self.accepted = {parse_host_name(h, "--accepted-hosts") for h in options.accepted_hosts}
         self.sections = {parse_host_name(h, "[host]"): keys for h, keys in options.hosts.items()}
@@ -3104,6 +3397,8 @@ class Access:
     def is_named(self, origin: str) -> bool:
         plain = origin.replace("https:", "http:", 1)
         if origin in self.start_origins or plain in self.start_origins:
+            return True
+        if self.login_url and origin_of(self.login_url) in (origin, plain):
             return True
         no_downgrade = origin != plain or self.start_schemes == {"http"}
         return no_downgrade and self.has_accepted_host(origin + "/")
@@ -3133,6 +3428,8 @@ class Access:
         general, overrides = vars(self.options), self.options.overrides
         if not named:
             general, overrides = without_secrets(general), without_secrets(overrides)
+        if self.options.login:  # This password is for the form alone.
+            general, overrides = without_password(general), without_password(overrides)
         values = {**general, **section, **overrides}
         headers = (joined_headers(layer) for layer in (general, section, overrides))
         values["header"] = tuple({k: v for layer in headers for k, v in layer.items()}.items())
@@ -3151,9 +3448,9 @@ class Access:
 
     def sends_credentials(self, url: str) -> bool:
         options = self.options_for(origin_of(url))
-        has_header = options.header != without_secrets(vars(options))["header"]
-        has_login = options.username is not None or options.client_cert
-        return bool(has_header or has_login or self.cookies.header_for(url))
+        if options.username is not None or options.client_cert or self.cookies.header_for(url):
+            return True
+        return any(is_secret_header(name) for name, _ in options.header)
 
     def headers_for(self, origin: str) -> dict[str, str]:
         options = self.options_for(origin)
@@ -3172,11 +3469,24 @@ def joined_headers(values: Mapping[str, Any]) -> dict[str, str]:
     return headers
 
 
+def without_password(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: values[name] for name in values if name not in ("username", "password")}
+
+
+def is_secret_header(name: str) -> bool:
+    return name != "User-Agent" and not name.startswith("Accept")
+
+
 def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
-    headers = values.get("header", ())
-    public = tuple(h for h in headers if h[0] == "User-Agent" or h[0].startswith("Accept"))
-    secret = "username", "password", "client_cert"
-    return {**{name: values[name] for name in values if name not in secret}, "header": public}
+    public = tuple(header for header in values.get("header", ()) if not is_secret_header(header[0]))
+    return {**without_password(values), "client_cert": None, "header": public}
+
+
+def parse_login_url(typed: str) -> str:
+    url = resolve(trim(typed).partition("#")[0])
+    if not is_web(url):
+        raise UsageError("--login: expected the http or https URL of the sign-in page")
+    return url
 
 
 class Proxy(NamedTuple):
@@ -3259,6 +3569,26 @@ EXHAUSTED = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS
 
 class Exhausted(Exception):
     """This machine has no file descriptor, thread or memory to spare for a request."""
+
+
+def affordable(requests: int) -> int:
+    """Return how many of these requests in flight the limits of this process leave room for."""
+    if sys.platform == "win32":
+        return requests
+    import resource
+
+    # For each limit: what the program needs in any case, and what one more request may take.
+    # glibc reserves 64 MiB of address space for each of the first threads.
+    needs = {
+        resource.RLIMIT_NOFILE: (32, 2),
+        resource.RLIMIT_AS: (256 << 20, 80 << 20),
+        resource.RLIMIT_DATA: (256 << 20, 16 << 20),
+    }
+    for name, (fixed, each) in needs.items():
+        limit = resource.getrlimit(name)[0]
+        if limit != resource.RLIM_INFINITY:
+            requests = min(requests, max(1, (limit - fixed) // each))
+    return requests
 
 
 def failure(error: Exception) -> Unreadable:
@@ -3650,6 +3980,10 @@ class PoolingHandler(urllib.request.BaseHandler):
                 for connection in self.idle.pop(next(iter(self.idle))):
                     connection.hang_up()
 
+    def shrink(self) -> None:
+        self.most_sockets = len(self.dialer.sockets) // 2
+        self.make_room()
+
     def drop_idle(self, origin: str, seconds: float) -> None:
         cutoff = time.monotonic() - seconds
         with self.lock:
@@ -3680,20 +4014,25 @@ MEDIA_KINDS = {
 }
 
 
+CHALLENGE_HEADERS = "cf-mitigated", "x-amzn-waf-action", "x-vercel-mitigated", "x-datadome"
+SAYS_CHALLENGE = rb"(?i)captcha|checking your browser|just a moment|are you a (?:human|robot)"
+
+
 class Setup(NamedTuple):
     """All that a worker needs to know, in a form that can be sent to another process."""
 
     options: Options
     access: Access
     tree: Tree
+    start_urls: Sequence[str]
     mirror: Mirror | None
     keeps_markup: bool  # The tags and texts of links are most of a crawl's memory.
 
 
 def body_kind(job: Job, content_type: str) -> tuple[str | None, int]:
     """Return how a body would be read, and the level from which that is wanted."""
-    if job.read == READ_ROBOTS:
-        return "robots", READ_ROBOTS
+    if job.read == READ_TEXT:
+        return "text", READ_TEXT
     kind = MEDIA_KINDS.get(content_type.partition(";")[0].partition(",")[0].strip().lower())
     if job.url.partition("?")[0].endswith(SITEMAP_ENDINGS):
         kind = "sitemap" if job.read == READ_SITEMAP or kind in (None, "untyped") else kind
@@ -3704,12 +4043,12 @@ def body_kind(job: Job, content_type: str) -> tuple[str | None, int]:
 
 def location_of(reply: HttpResponse, url: str) -> str:
     value = reply.field("location").encode("latin-1").decode("ascii", "surrogateescape")
-    address, mark, _ = trim(value).partition("#")
+    address, mark, fragment = trim(value).partition("#")
     try:  # Bytes are sent back as they came, but a host's name has to be text.
         address = address.encode("ascii", "surrogateescape").decode()
     except UnicodeDecodeError:
         address = escape(address, UNSAFE)
-    return resolve(address, url) + mark
+    return resolve(address, url) + mark + escape(fragment, UNSAFE_IN_FRAGMENT)
 
 
 def retry_after(reply: HttpResponse) -> float:
@@ -3752,15 +4091,30 @@ def body_of(reply: HttpResponse, patient: bool, archive: bool) -> Iterator[bytes
         raise failure(error) from None
 
 
+def is_challenge(reply: HttpResponse) -> bool:
+    """Say whether an answer is a test for browsers, which says nothing about the link."""
+    if reply.status not in (202, 405, 503):
+        return False
+    if any(map(reply.field, CHALLENGE_HEADERS)):
+        return True
+    with contextlib.suppress(Unreadable):
+        head, _ = split_head(body_of(reply, False, False) if reply.status == 503 else (), 1 << 14)
+        return bool(re.search(SAYS_CHALLENGE, head))
+    return False
+
+
 class Fetcher:
     """Answers Jobs, from any number of threads."""
 
     def __init__(self, setup: Setup) -> None:
         self.options, self.mirror = setup.options, setup.mirror
-        self.reader, self.linker = PageReader(setup.options, setup.keeps_markup), Linker()
+        self.reader = PageReader(setup.options, setup.keeps_markup)
+        self.linker = Linker()
+        if setup.tree.site_url and not setup.tree.targets:
+            self.linker = PreviewLinker(setup.tree.site_url, setup.start_urls[0])
         self.files = FileServer(setup.tree, self.reader)
         self.headers_for = functools.cache(setup.access.headers_for)
-        self.pool = PoolingHandler(setup.access, max(64, setup.options.threads))
+        self.pool = PoolingHandler(setup.access, affordable(max(64, setup.options.threads)))
         self.opener = urllib.request.OpenerDirector()
         self.opener.add_handler(self.pool)
 
@@ -3773,15 +4127,7 @@ class Fetcher:
             return failure(error).response
 
     def request(self, job: Job) -> Response:
-        headers = dict(self.headers_for(origin_of(job.url)))
-        if job.cookie:
-            names = {pair.partition("=")[0] for pair in job.cookie.split("; ")}
-            given = filter(None, map(str.strip, headers.get("Cookie", "").split(";")))
-            kept = [pair for pair in given if pair.partition("=")[0] not in names]
-            headers["Cookie"] = "; ".join([*kept, job.cookie])
-        if job.condition:
-            headers.update([job.condition])
-        request = TimedRequest(job, headers, Deadline(self.options.timeout))
+        request = TimedRequest(job, self.headers_of(job), Deadline(self.options.timeout))
         reply: HttpResponse = self.opener.open(request)
         response = None
         try:
@@ -3790,47 +4136,74 @@ class Fetcher:
         finally:
             self.pool.release(reply, reusable=response is not None)
 
+    def headers_of(self, job: Job) -> dict[str, str]:
+        headers = dict(self.headers_for(origin_of(job.url)))
+        if job.cookie:
+            names = {pair.partition("=")[0] for pair in job.cookie.split("; ")}
+            given = filter(None, map(str.strip, headers.get("Cookie", "").split(";")))
+            kept = [pair for pair in given if pair.partition("=")[0] not in names]
+            headers["Cookie"] = "; ".join([*kept, job.cookie])
+        if job.condition:
+            headers.update([job.condition])
+        if job.body is not None:  # Frameworks refuse a form that does not say where it is from.
+            origin = origin_of(job.url)
+            headers["Content-Type"] = "application/x-www-form-urlencoded"
+            headers.update({"Origin": origin, "Referer": origin + "/"})
+        return headers
+
     def describe(self, reply: HttpResponse, job: Job) -> Response:
-        status = reply.status
-        if status in REDIRECTS and not reply.field("location"):
+        status, latency = reply.status, reply.latency
+        is_redirect = status in REDIRECTS
+        cookies = reply.fields.get("set-cookie", ()) if is_redirect or job.is_test else ()
+        if is_redirect and not reply.field("location"):
             raise Unreadable("protocol", f"a {status} redirect that names no Location")
-        if status in REDIRECTS:
-            cookies = reply.fields.get("set-cookie", ())
-            return Response(status, location_of(reply, job.url), cookies=cookies)
-        if status >= 300:
-            return Response(status, retry_after=retry_after(reply))
+        if is_redirect:
+            return Response(status, location_of(reply, job.url), latency=latency, cookies=cookies)
+        if is_challenge(reply):
+            return Response(status, error="refused", detail="a bot challenge", latency=latency)
+        if status >= 300 and not (job.is_test and job.read == READ_TEXT):
+            return Response(status, retry_after=retry_after(reply), latency=latency)
         kind, level = body_kind(job, reply.field("content-type"))
         wanted = kind if job.read >= level else None
         if status not in (200, 203):  # No other body is the whole file.
             job = job._replace(save=False)
-        page, saved = None, None
-        if wanted or job.save:
-            page, saved = self.take_body(reply, job, kind, wanted)
-        covers = level - 1 if kind and not wanted else READ_ROBOTS
-        condition = condition_of(reply) if self.options.state or self.mirror else None
-        return Response(status, None, page, covers, condition=condition, saved=saved)
+        page, saved = (
+            self.take_body(reply, job, kind, wanted) if wanted or job.save else (None, None)
+        )
+        return Response(
+            status,
+            page=page,
+            covers=level - 1 if kind and not wanted else READ_TEXT,
+            latency=latency,
+            cookies=cookies,
+            condition=condition_of(reply) if self.options.state or self.mirror else None,
+            saved=saved,
+        )
 
     def take_body(
         self, reply: HttpResponse, job: Job, kind: str | None, wanted: str | None
     ) -> tuple[Page | None, int | None]:
         """Return the page, if one is wanted, and the size of the file, if one is saved."""
-        content_type, page, saved = reply.field("content-type"), None, None
+        content_type = reply.field("content-type")
         patient = job.save and kind not in PAGE_KINDS
         is_archive = patient and job.url.endswith((".gz", ".tgz", ".svgz"))
-        body: Iterable[bytes] = body_of(reply, patient, is_archive)
+        chunks: Iterable[bytes] = body_of(reply, patient, is_archive)
         if kind == "untyped":
-            head, rest = split_head(body, 512)
-            body, kind = itertools.chain([head], rest), "html" if looks_like_html(head) else None
+            head, rest = split_head(chunks, 512)
+            chunks = itertools.chain([head], rest)
+            kind = "html" if looks_like_html(head) else None
             wanted = wanted and kind
         if job.save and (wanted or kind in PAGE_KINDS):  # It is gone through twice.
-            body = list(limited(body, self.options.max_page_size))
+            chunks = list(limited(chunks, self.options.max_page_size))
+        page = None
         if wanted:
-            page = self.reader.read(wanted, body, job.url, self.linker, content_type)
-        if job.save and self.mirror:
-            if self.mirror.clean and kind in ("html", "xhtml"):
-                body = [cleaned(b"".join(body), content_type)]
-            saved = self.mirror.save(job.url, self.unless_aborted(body))
-        return page, saved
+            said = content_type, reply.field("refresh"), reply.field("x-robots-tag")
+            page = self.reader.read(Body(wanted, chunks, *said), job, self.linker)
+        if not (job.save and self.mirror):
+            return page, None
+        if self.mirror.cleans and kind in ("html", "xhtml"):
+            chunks = [cleaned(b"".join(chunks), content_type)]
+        return page, self.mirror.save(job.url, self.unless_aborted(chunks))
 
     def unless_aborted(self, body: Iterable[bytes]) -> Iterator[bytes]:
         """A body that ends with its connection looks whole when we are the ones who hung up."""
@@ -3839,11 +4212,125 @@ class Fetcher:
             raise Unreadable("connect", "aborted")
 
 
+# == Signing in ====================================================================================
+
+# --login does what a browser would: it gets the page, fills in the form that asks for a password,
+# sends it, and keeps the cookies that are set on the way.
+
+NAME_FIELDS = "text", "email", "tel"
+
+
+class LoginForm(NamedTuple):
+    attributes: dict[str, str]
+    controls: list[Element]
+
+    def of_type(self, *types: str) -> list[Element]:
+        return [control for control in self.controls if control_type(control) in types]
+
+    def fields(self, username: str, password: str) -> list[tuple[str, str]]:
+        """Fill in the password and the last name field before it, and press the first button."""
+        secret = self.of_type("password")[0]
+        before = LoginForm({}, self.controls[: self.controls.index(secret)])
+        typed = [(control, username) for control in before.of_type(*NAME_FIELDS)[-1:]]
+        typed.append((secret, password))
+        ticked = [box for box in self.of_type("checkbox", "radio") if "checked" in box.attributes]
+        kept = self.of_type("hidden", *NAME_FIELDS) + ticked + self.of_type("submit")[:1]
+        filled = [control for control, _ in typed]
+        for control in kept:
+            if control not in filled:
+                typed.append((control, control.attributes.get("value", "on" * (control in ticked))))
+        return [(c.attributes["name"], value) for c, value in typed if c.attributes.get("name")]
+
+
+def control_type(control: Element) -> str:
+    return control.attributes.get("type", "submit" if control.tag == "button" else "text").lower()
+
+
+def login_form(text: str) -> LoginForm | None:
+    """Return the first form with one password field. One with two is for signing up."""
+    forms = [LoginForm({}, [])]
+    for _, element in elements_in(text):
+        if element.tag in ("form", "/form"):
+            forms.append(LoginForm(element.attributes, []))
+        elif element.tag in ("input", "button") and "disabled" not in element.attributes:
+            forms[-1].controls.append(element)
+    return next((form for form in forms if len(form.of_type("password")) == 1), None)
+
+
+class SignIn:
+    """Puts a session's cookies into the jar, or raises UsageError."""
+
+    def __init__(self, setup: Setup, login_url: str) -> None:
+        self.options, self.access = setup.options, setup.access
+        self.login_url = login_url
+        self.fetcher = Fetcher(setup)
+
+    def run(self) -> None:
+        with contextlib.closing(self.fetcher.pool.dialer):
+            url, text = self.visit(self.login_url)
+            form = login_form(text)
+            if not form:
+                self.fail("the page has no form with a password field (JavaScript is not run)")
+            if form.attributes.get("method", "").lower() != "post":
+                self.fail("its form is not sent by POST (JavaScript is not run)")
+            fields = form.fields(self.options.username or "", self.options.password or "")
+            base = html_links([text]).base
+            (action,) = Linker().join([form.attributes.get("action", "")], url, base, "utf-8")
+            body = urlencode(fields, errors="surrogateescape").encode()
+            _, text = self.visit(action.partition("#")[0], body)
+        found = html_links([text])
+        offers_exit = Trait.SIGN_OUT in found.traits or any(map(signs_out, found.values))
+        if login_form(text) and not offers_exit:
+            self.fail("the form came back, so check the name and the password")
+
+    def visit(self, url: str, body: bytes | None = None) -> tuple[str, str]:
+        """Follow redirects, and return the last URL and its text."""
+        has_posted = body is not None
+        for _ in range(self.options.max_redirects + 1):
+            response = self.request(url, body)
+            if not response.location:
+                return url, response.page.text if response.page else ""
+            url = response.location.partition("#")[0]
+            body = body if response.status in (307, 308) else None
+            # Even the first sight of a dashboard can change something, and the cookies are set.
+            if (
+                has_posted
+                and not body
+                and (admin_area(url) or signs_out(url))
+                and not signs_in(url)
+            ):
+                return url, ""
+        return self.fail("too many redirects")
+
+    def request(self, url: str, body: bytes | None) -> Response:
+        if not is_web(url):
+            self.fail("it leads to an address that is not http or https")
+        if body and not self.access.is_named(origin_of(url)):
+            advice = "name that host with --accepted-hosts if you trust it"
+            self.fail(f"the password would go to {origin_of(url)}; {advice}")
+        method, cookie = "POST" if body else "GET", self.access.cookies.header_for(url)
+        job = Job(url, url, READ_TEXT, method=method, cookie=cookie, body=body, is_test=True)
+        response = self.fetcher.fetch(job)
+        self.access.cookies.add(cookies_set(response.cookies, url))
+        # Some applications serve their sign-in form with 401 or 403.
+        is_form = not body and response.page and login_form(response.page.text)
+        if response.error or ((response.status or 0) >= 400 and not is_form):
+            self.fail(f"{url.partition('?')[0]} gave {response.error or response.status}")
+        return response
+
+    def fail(self, cause: str) -> NoReturn:
+        raise UsageError(f"cannot sign in at {self.login_url.partition('?')[0]}: {cause}")
+
+
 # == Workers =======================================================================================
+
+# Jobs go out in batches, each for one host, and a thread makes a batch's requests one after the
+# other. Extracting links is bound by the CPU, so a large run has helper processes, each with a
+# thread pool of its own. They get their orders and send their answers as pickles through pipes.
+# multiprocessing is no use here, because it would run the caller's main program again.
 
 HELPER_FLAG = "--serve-as-helper"
 MOST_HELPERS = 8
-WORTH_A_FORK = 48  # Jobs that wait.
 OVERDUE = 0.4  # A batch that takes more seconds than this has stalled.
 
 
@@ -3851,6 +4338,7 @@ class Progress(NamedTuple):
     batch: int
     answers: list[tuple[str, Response | None]]  # By job key. None hands a job back untried.
     finished: bool
+    exhausted: bool = False  # The machine could not afford so many requests at once.
 
 
 def drained(items: deque[Any]) -> Iterator[Any]:
@@ -3861,7 +4349,9 @@ def drained(items: deque[Any]) -> Iterator[Any]:
 
 
 class Threads:
-    """One process's thread pool. A thread makes a batch's requests one after the other."""
+    """One process's thread pool."""
+
+    is_ready = True
 
     def __init__(self, setup: Setup, send: Callable[[Progress | BaseException], None]) -> None:
         self.fetcher, self.send = Fetcher(setup), send
@@ -3872,40 +4362,52 @@ class Threads:
 
     def submit(self, batch: int, jobs: list[Job]) -> None:
         self.batches[batch] = deque(jobs), deque()
-        (self.for_files if is_file(jobs[0].url) else self.for_web).submit(self.work, batch)
+        executor = self.for_files if is_file(jobs[0].url) else self.for_web
+        try:
+            executor.submit(self.work, batch)
+        except RuntimeError:  # No thread could be started. The work is queued for those there are.
+            if not executor._threads:
+                self.work(batch)
 
     def work(self, batch: int) -> None:
-        jobs, answers = self.batches[batch]
+        jobs, answers = self.batches.get(batch) or (deque(), deque())
         try:
             for job in drained(jobs):
                 response = self.fetcher.fetch(job)
                 answers.append((job.key, response))
                 if response.retryable or self.fetcher.pool.dialer.aborted:  # The host needs a rest.
                     break
-            self.recall(batch, finished=True)
+            self.report(batch, finished=True)
+        except Exhausted:
+            self.fetcher.pool.shrink()
+            jobs.append(job)
+            self.report(batch, finished=True, exhausted=True)
         except BaseException as error:  # The user's trouble or our bug, but no verdict on a link.
             self.send(error)
 
-    def recall(self, batch: int, finished: bool = False) -> None:
+    def report(self, batch: int, finished: bool = False, exhausted: bool = False) -> None:
+        """Send a batch's answers so far, and hand back its untried jobs."""
         with self.lock:
             if batch in self.batches:
                 jobs, answers = self.batches.pop(batch) if finished else self.batches[batch]
                 untried = [(job.key, None) for job in drained(jobs)]
                 if finished or answers or untried:
-                    self.send(Progress(batch, [*drained(answers), *untried], finished))
+                    self.send(Progress(batch, [*drained(answers), *untried], finished, exhausted))
 
-    def unblock(self, batch: int, site: str) -> None:
-        """Free what waits behind a stalled request, and what it may itself be waiting behind:
-        a server with one thread serves no other connection while one of ours is idle.
+    def unblock(self, batches: list[int], origins: set[str]) -> None:
+        """Free the jobs that wait behind stalled requests, and the requests themselves.
+
+        A server with one thread serves no other connection while one of ours is idle.
         """
-        self.recall(batch)
-        for origin in WEB:
-            self.fetcher.pool.drop_idle(origin + site, OVERDUE)
+        for batch in batches:
+            self.report(batch)
+        for origin in origins:
+            self.fetcher.pool.drop_idle(origin, OVERDUE)
 
-    def close(self, patient: bool = True) -> None:
+    def close(self, wait: bool) -> None:
         self.fetcher.pool.dialer.abort()
         for executor in self.for_web, self.for_files:
-            executor.shutdown(wait=patient, cancel_futures=True)
+            executor.shutdown(wait, cancel_futures=True)
         self.fetcher.pool.dialer.close()
 
 
@@ -3938,6 +4440,7 @@ def serve_as_helper(orders: IO[bytes], answers: IO[bytes], setup: Setup | None =
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         messages = messages_from(orders)
         threads = Threads(setup or next(messages), functools.partial(send_message, answers))
+        send_message(answers, None)  # Ready.
         for method, *arguments in messages:
             getattr(threads, method)(*arguments)
     finally:
@@ -3945,10 +4448,12 @@ def serve_as_helper(orders: IO[bytes], answers: IO[bytes], setup: Setup | None =
 
 
 class Helper:
-    """A process with Threads of its own. multiprocessing would run the caller's program again."""
+    """A process with Threads of its own."""
 
     def __init__(self, setup: Setup, siblings: Sequence[Helper], fork: bool) -> None:
-        self.reader: threading.Thread | None = None
+        # A new interpreter takes a tenth of a second, which is waited for only if it was asked for.
+        self.is_ready = fork or bool(setup.options.processes)
+        self.relay: threading.Thread | None = None
         if fork:
             self.fork(setup, siblings)
         else:
@@ -3959,20 +4464,20 @@ class Helper:
             fcntl.fcntl(self.answers, fcntl.F_SETPIPE_SZ, 1 << 20)  # A batch's pages fit at once.
 
     def fork(self, setup: Setup, siblings: Sequence[Helper]) -> None:
-        (their_orders, orders), (answers, their_answers) = os.pipe(), os.pipe()
+        their_orders, orders = os.pipe()
+        answers, their_answers = os.pipe()
         self.orders: IO[bytes] = os.fdopen(orders, "wb")
         self.answers: IO[bytes] = os.fdopen(answers, "rb")
-        pid = os.fork()
-        if pid == 0:
+        self.pid = os.fork()
+        if self.pid == 0:
             for helper in (*siblings, self):
                 helper.orders.close()
                 helper.answers.close()
             serve_as_helper(os.fdopen(their_orders, "rb"), os.fdopen(their_answers, "wb"), setup)
         os.close(their_orders)
         os.close(their_answers)
-        self.pid = pid
-        self.kill: Callable[[], object] = functools.partial(os.kill, pid, signal.SIGKILL)
-        self.reap: Callable[[], object] = functools.partial(os.waitpid, pid, 0)
+        self.kill: Callable[[], object] = functools.partial(os.kill, self.pid, signal.SIGKILL)
+        self.reap: Callable[[], object] = functools.partial(os.waitpid, self.pid, 0)
 
     def spawn(self, setup: Setup) -> None:
         from subprocess import DEVNULL, PIPE, Popen
@@ -3981,29 +4486,34 @@ class Helper:
         process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
         assert process.stdin and process.stdout
         self.orders, self.answers = process.stdin, process.stdout
-        self.pid, self.kill, self.reap = process.pid, process.kill, process.wait
+        self.pid = process.pid
+        self.kill, self.reap = process.kill, process.wait
         send_message(self.orders, setup)
 
     def listen(self, send: Callable[[Any], None]) -> None:
         """Pass on each message, and at last the Helper itself as the sign that it is gone."""
 
         def relay() -> None:
-            for message in itertools.chain(messages_from(self.answers), [self]):
+            messages = messages_from(self.answers)
+            next(messages, None)
+            self.is_ready = True
+            for message in itertools.chain(messages, [self]):
                 send(message)
 
-        self.reader = threading.Thread(target=relay, daemon=True)
-        self.reader.start()
+        thread = threading.Thread(target=relay, daemon=True)
+        thread.start()
+        self.relay = thread
 
     def submit(self, batch: int, jobs: list[Job]) -> None:
         send_message(self.orders, ("submit", batch, jobs))
 
-    def unblock(self, batch: int, site: str) -> None:
-        send_message(self.orders, ("unblock", batch, site))
+    def unblock(self, batches: list[int], origins: set[str]) -> None:
+        send_message(self.orders, ("unblock", batches, origins))
 
-    def close(self, patient: bool = True) -> None:
+    def close(self, wait: bool) -> None:
         self.kill()
-        if patient and self.reader:
-            self.reader.join()
+        if wait and self.relay:
+            self.relay.join()
             with contextlib.suppress(OSError), self.answers, self.orders:
                 self.reap()
 
@@ -4014,86 +4524,60 @@ Worker = Union[Threads, Helper]
 class Batch:
     """Jobs for one host that are out with a worker."""
 
-    def __init__(self, site: str, jobs: list[Job]) -> None:
-        self.site, self.size, self.started = site, len(jobs), time.monotonic()
-        self.jobs = {job.key: job for job in jobs}
-        self.worker: Worker | None = None
+    def __init__(self, jobs: list[Job]) -> None:
+        self.origin = origin_of(jobs[0].url)
+        self.jobs = {job.key: job for job in jobs}  # Those that have not come back.
+        self.size = len(jobs)
+        self.started = time.monotonic()
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Crew:
-    """Gives batches to threads, or to helper processes once the work is bound by the CPU.
+class WorkerPool:
+    """Gives batches to helper processes, or to this process's threads while there are none.
 
-    A program that calls the API is never forked, and gets helpers only if it asks for them.
+    Helpers are started before any thread, since a fork is safe only then. A program that calls the
+    API is never forked.
     """
 
-    def __init__(self, setup: Setup, owns_process: bool) -> None:
-        self.setup, self.owns_process = setup, owns_process
+    def __init__(self, setup: Setup, helpers: int, owns_process: bool) -> None:
+        self.owns_process = owns_process
         self.inbox: queue.SimpleQueue[Progress | BaseException | Helper] = queue.SimpleQueue()
+        self.started: list[Helper] = []
+        self.helpers: list[Helper] = []  # Those that are alive.
+        with contextlib.suppress(OSError, RuntimeError):  # With none to be had, threads will do.
+            self.start_helpers(setup, helpers)
         self.threads = Threads(setup, self.inbox.put)
-        self.helpers: list[Helper] = []
-        self.workers: list[Worker] = [self.threads]  # Those that get new batches.
-        self.batches: dict[int, Batch] = {}
+        self.batches: dict[int, tuple[Batch, Worker]] = {}
         self.numbers = itertools.count()
-        self.may_fork = owns_process and sys.platform == "linux"
-        self.may_hire = owns_process and setup.options.processes is None and usable_cores() > 1
-        self.start_sample()
-        if setup.options.processes:
-            self.hire(setup.options.processes)
+        self.loads: Counter[Worker] = Counter()
+        self.host_loads: Counter[tuple[Worker, str]] = Counter()
 
-    def start_sample(self) -> None:
-        self.answered, self.cpu, self.clock = 0, time.process_time(), time.monotonic()
-
-    def consider_hiring(self, backlog: int) -> None:
-        """A fork takes a few milliseconds, but a new interpreter a tenth of a second."""
-        if not self.may_hire:
-            return
-        cpu, seconds = time.process_time() - self.cpu, time.monotonic() - self.clock
-        sampled = self.answered >= 8
-        much_work = sampled and backlog * cpu / self.answered > 0.5
-        if cpu > seconds / 2 and (much_work or (self.may_fork and backlog >= WORTH_A_FORK)):
-            self.may_hire = False
-            self.hire(min(usable_cores(), MOST_HELPERS))
-        elif sampled:
-            self.start_sample()
-
-    def hire(self, count: int) -> None:
-        fork = self.may_fork and self.retire_threads()
-        with contextlib.suppress(OSError):  # With none to be had, the threads carry on.
-            for _ in range(count):
-                self.helpers.append(Helper(self.setup, self.helpers, fork))
-            if sys.platform == "linux" and count == usable_cores():
-                # A helper's threads take turns anyway, and do so faster on one core.
-                for helper, core in zip(self.helpers, os.sched_getaffinity(0)):
-                    os.sched_setaffinity(helper.pid, {core})
-        for helper in self.helpers:
+    def start_helpers(self, setup: Setup, count: int) -> None:
+        fork = self.owns_process and sys.platform == "linux"
+        for _ in range(count):
+            self.started.append(Helper(setup, self.started, fork))
+        for helper in self.started:
             helper.listen(self.inbox.put)
-        self.workers = [*self.helpers] or [self.threads]
+            self.helpers.append(helper)
+        if sys.platform == "linux" and count == usable_cores():
+            # A helper's threads take turns anyway, and do so faster on one core.
+            for helper, core in zip(self.helpers, os.sched_getaffinity(0)):
+                os.sched_setaffinity(helper.pid, {core})
 
-    def retire_threads(self) -> bool:
-        """A fork is safe only with no other thread, so give the requests a moment to end."""
-        for batch in self.batches:
-            self.threads.recall(batch)
-        patience = time.monotonic() + 0.1
-        while self.threads.batches:
-            if time.monotonic() > patience:
-                return False
-            time.sleep(0.0005)
-        self.threads.close()
-        self.threads = Threads(self.setup, self.inbox.put)
-        return threading.active_count() == 1
+    def ready(self) -> Sequence[Worker]:
+        return [helper for helper in self.helpers if helper.is_ready] or [self.threads]
 
     def submit(self, batch: Batch) -> None:
-        number = next(self.numbers)
-        self.batches[number] = batch
         # Spreading each host evenly keeps its connections few, since every worker has its own.
-        rivals = Counter(b.worker for b in self.batches.values() if b.site == batch.site)
-        loads = Counter(b.worker for b in self.batches.values())
-        batch.worker = min(self.workers, key=lambda worker: (rivals[worker], loads[worker]))
-        batch.worker.submit(number, list(batch.jobs.values()))
+        worker = min(self.ready(), key=lambda w: (self.host_loads[w, batch.origin], self.loads[w]))
+        number = next(self.numbers)
+        self.batches[number] = batch, worker
+        self.loads[worker] += 1
+        self.host_loads[worker, batch.origin] += 1
+        worker.submit(number, list(batch.jobs.values()))
 
     def collect(self, timeout: float) -> Iterator[tuple[Batch, Progress]]:
         """Yield what has come in, waiting up to `timeout` for the first."""
@@ -4107,298 +4591,477 @@ class Crew:
                 message = self.inbox.get_nowait()
 
     def account_for(self, progress: Progress) -> Batch:
-        batch = self.batches[progress.batch]
-        self.answered += len(progress.answers)
+        batch, worker = self.batches[progress.batch]
         if progress.finished:
             del self.batches[progress.batch]
+            self.loads[worker] -= 1
+            self.host_loads[worker, batch.origin] -= 1
         return batch
 
     def lose(self, helper: Helper) -> list[Progress]:
         """Take back the jobs of a helper that has died."""
-        self.workers = [worker for worker in self.workers if worker is not helper] or [self.threads]
-        lost = {number: batch for number, batch in self.batches.items() if batch.worker is helper}
-        return [Progress(n, [(key, None) for key in b.jobs], True) for n, b in lost.items()]
+        self.helpers.remove(helper)
+        return [
+            Progress(number, [(key, None) for key in batch.jobs], finished=True)
+            for number, (batch, worker) in self.batches.items()
+            if worker is helper
+        ]
 
     def unblock_overdue(self) -> None:
         cutoff = time.monotonic() - OVERDUE
-        for number, batch in self.batches.items():
-            if batch.started < cutoff:
-                for worker in {self.threads, *self.workers}:
-                    worker.unblock(number, batch.site)
+        overdue = {n: batch for n, (batch, _) in self.batches.items() if batch.started < cutoff}
+        for worker in {self.threads, *self.ready()} if overdue else ():
+            worker.unblock(list(overdue), {batch.origin for batch in overdue.values()})
 
     def close(self) -> None:
-        workers: list[Worker] = [self.threads, *self.helpers]
+        """The command leaves by os._exit, so only a caller of the API waits for the workers."""
+        workers: list[Worker] = [self.threads, *self.started]
         for worker in workers:
-            worker.close(patient=not self.owns_process)
+            worker.close(wait=not self.owns_process)
 
 
 # == Politeness ====================================================================================
 
-GIVEN_UP = "its host was given up"
-FIRST_BACKOFF = 0.5
-LONGEST_PAUSE = 60.0
+# Each host has a window (its requests in flight), a gap (the pause between them) and a state.
+#
+# A failure may be the URL's fault or the host's. To tell which, the host is asked for its control
+# URL: the last page that it served. If that works, the failures belong to their URLs, which are
+# tried again in rounds once the queue is empty. If not, the host is down or is limiting our rate,
+# so it is left alone for growing pauses and its URLs are not blamed.
+
+CONTROL = "control"  # The key of its job.
+OUTSIDE_WINDOW = 8  # Also where an internal host's begins.
+WIDEST_WINDOW = 256
+FIRST_BACKOFF = 0.5  # Before the first round of retries. It doubles with each.
+REFUSALS = 429, 503
+SHORTEST_GAP = 0.02
+LONGEST_GAP = 4.0
+LONGEST_PAUSE = 60.0  # That a host may ask for.
+PATIENCE = 30.0  # With a host that has answered before,
+FIRST_PATIENCE = 12.0  # and with one that has only refused.
+FAILURES_IN_A_ROW = 3  # So many call the host into question.
+MOST_SILENCES = 8  # Time-outs from a host that has never answered.
+EXTRA_ROUNDS = 2  # Where so many URLs fail that the control URL may be exempt from a limit.
+EXTRA_TRIES = 12  # At most, for a URL whose failures were put down to its host.
 BATCH_SECONDS = 0.04  # A fast host's jobs go out in batches that take about this long.
 LARGEST_BATCH = 64
-# How many URLs may time out in a row before a host is down, by whether it has ever answered.
-SILENCES = {False: 16, True: 64}
-REFUSAL_PATIENCE = 12.0  # For a host that refuses several URLs and serves none.
-SHORTEST_GAP, LONGEST_GAP = 0.02, 4.0
-SLOWER, FASTER = 1.6, 0.85  # What a refusal and an answer do to the gap.
-VAIN_RETRIES, SLOW_ENOUGH = 6, 0.25  # So many failing at such a gap show that waiting is no cure.
-EXTRA_TRIES = 10  # For a host that has proved to be a rate limiter.
+
+
+class State(enum.Enum):
+    SERVING = "jobs go out as the window and the gap allow"
+    CHECKING = "only the control URL is asked"
+    PAUSED = "after each pause, one job is tried"
+    GIVEN_UP = "its jobs are returned untried"
+
+
+class Event(enum.Enum):
+    ANSWER = "a request was served"
+    FAILURES = "URLs have failed, and the control URL can tell whose fault that is"
+    REFUSAL = "the host asked us to wait, or failed on its control URL"
+    NO_HOPE = "our patience has run out"
+    NEW_LINK = "another link to the host was found"
+
+
+# Any other event leaves the state as it is.
+TRANSITIONS = {
+    (State.SERVING, Event.FAILURES): State.CHECKING,
+    (State.SERVING, Event.REFUSAL): State.PAUSED,
+    (State.SERVING, Event.NO_HOPE): State.GIVEN_UP,
+    (State.CHECKING, Event.ANSWER): State.SERVING,
+    (State.CHECKING, Event.REFUSAL): State.PAUSED,
+    (State.CHECKING, Event.NO_HOPE): State.GIVEN_UP,
+    (State.PAUSED, Event.ANSWER): State.SERVING,
+    (State.PAUSED, Event.FAILURES): State.CHECKING,
+    (State.PAUSED, Event.REFUSAL): State.PAUSED,
+    (State.PAUSED, Event.NO_HOPE): State.GIVEN_UP,
+    (State.GIVEN_UP, Event.ANSWER): State.SERVING,
+    (State.GIVEN_UP, Event.NEW_LINK): State.PAUSED,
+}
+
+
+class Window:
+    """How many requests a host may have in flight, found as TCP Vegas finds it.
+
+    While answers come about as fast as they ever did, nothing is queueing at the server, so the
+    window widens. When they slow down it holds, and then narrows to what the server can take.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.first = self.most = size
+        self.size = float(size)
+        self.samples = 0
+        self.latency = 0.0  # A moving average,
+        self.best_latency = 0.0  # and its lowest value.
+        self.narrowed = 0.0
+
+    def note_answer(self, latency: float, is_limiting: bool) -> None:
+        self.samples += 1
+        self.latency += (latency - self.latency) / min(self.samples, 8)
+        if self.samples <= 4 or self.latency < self.best_latency:
+            self.best_latency = self.latency
+        slowdown = self.latency / (self.best_latency + 1e-6)
+        if self.size < self.first:
+            self.size += 1 / self.size
+        elif slowdown > 1.8:
+            self.size = max(self.first, self.size - 0.5)
+        elif slowdown < 1.25 and is_limiting and self.best_latency > 0.005:
+            # Nearer than that, more requests only make more threads take turns. After a refusal
+            # the limit is known to be near, so it is approached slowly.
+            self.size = min(self.most, self.size + (1 / self.size if self.narrowed else 2))
+
+    def note_failure(self, started: float) -> None:
+        if started > self.narrowed:  # Requests that were out together count as one.
+            self.size = max(min(2, self.first), self.size / 2)
+            self.narrowed = time.monotonic()
 
 
 class Attempt(NamedTuple):
-    """How often a job has failed, and how the last time."""
+    """How a job has fared so far."""
 
-    tries: int = 0
-    response: Response = Response()
+    response: Response
+    tries: int
+    strikes: int  # The rounds in which it failed by its own fault.
 
 
-class Health:
-    """What a host's answers say about it: whether it is there, and how fast it may be asked.
-
-    A 429 or a run of 503s may be about us or about those URLs. A refused URL that is served later
-    speaks for the first. Retries that all fail at a slow pace, while other URLs are served, speak
-    for the second.
-    """
-
-    def __init__(self, retries: int) -> None:
-        self.retries = retries
-        self.has_answered = False
-        self.silent: set[str] = set()  # What has timed out since the last answer,
-        self.refused: set[str] = set()  # what has been refused,
-        self.refusals: list[float] = []  # and when.
-        self.gap = 0.0  # The pause between requests that this has taught us.
-        self.is_limiter: bool | None = None  # None until there is evidence.
-        self.vain_retries = 0  # Since one last succeeded.
-
-    @property
-    def silences_left(self) -> int:
-        return SILENCES[self.has_answered] - len(self.silent)
-
-    @property
-    def hopeless(self) -> str | None:
-        if self.silences_left <= 0:
-            return "host-down"
-        refusals = self.refusals
-        often = len(self.refused) > 1 and len(refusals) > self.retries
-        return "rate-limit" if often and refusals[-1] - refusals[0] > REFUSAL_PATIENCE else None
-
-    def note_answer(self, after_refusal: bool) -> None:
-        if after_refusal:
-            self.is_limiter, self.vain_retries = True, 0
-        elif self.vain_retries >= VAIN_RETRIES and self.gap > SLOW_ENOUGH:
-            self.stop_waiting()
-        self.gap = self.gap * FASTER if self.gap > SHORTEST_GAP / 4 else 0.0
-        self.has_answered, self.silent, self.refused, self.refusals = True, set(), set(), []
-
-    def note_refusal(self, key: str, response: Response, started: float, tries: int) -> None:
-        self.silent.clear()
-        self.refused.add(key)
-        if tries > 1:
-            self.vain_retries += 1
-        suspect = response.status == 429 or len(self.refused) > 1
-        slows = suspect if self.is_limiter is None else self.is_limiter
-        is_news = not self.refusals or started >= self.refusals[-1]  # Else they were out together.
-        if is_news and (slows or response.retry_after):
-            self.refusals.append(time.monotonic())
-        if is_news and slows and tries != 2:  # The first retry comes too soon to tell anything.
-            self.gap = min(max(SLOWER * self.gap, SHORTEST_GAP), LONGEST_GAP)
-        if self.hopeless and response.status == 503 and not response.retry_after:
-            self.stop_waiting()  # It never asked us to wait: these URLs are simply failing.
-
-    def stop_waiting(self) -> None:
-        self.is_limiter, self.gap, self.refusals = False, 0.0, []
+def asks_to_wait(response: Response) -> bool:
+    return response.status == 429 or bool(response.retry_after)
 
 
 class Host:
-    """The queue of one site."""
+    """The queue of one site, and what its answers say about it."""
 
-    def __init__(self, site: str, options: Options) -> None:
-        self.site, self.options, self.health = site, options, Health(options.retries)
-        self.limit = options.per_host if site else min(options.threads, 2 * usable_cores())
-        self.delay = options.delay if site else (0.0, 0.0)
-        self.jobs: deque[Job] = deque()
-        self.parked: list[Job] = []  # Refused twice or more, and left until all else is done.
-        self.lanes = self.resting = 0  # Batches that are out, and jobs that wait for a retry.
+    def __init__(self, options: Options, finished: deque[tuple[Job, Response]]) -> None:
+        self.options, self.finished = options, finished
+        self.state = State.SERVING
+        self.changed = 0.0  # When the state last did.
+        self.window = Window(options.per_host or OUTSIDE_WINDOW)
+        self.delay = options.delay
+        self.gap = 0.0  # What its refusals have taught us.
+        self.due = 0.0  # No request starts before then.
         self.batch_size = 1
-        self.due = self.alarm = 0.0  # No request starts before `due`.
-        self.abandoned = self.on_probation = False
+        self.in_flight = 0
+        self.queue: deque[Job] = deque()
+        self.failed: list[Job] = []  # Waiting for the next round.
+        self.attempts: dict[str, Attempt] = {}
+        self.doubled: set[str] = set()  # Jobs that have two tries under way,
+        self.obsolete: set[str] = set()  # and those whose other try has been answered.
+        self.control: Job | None = None
+        self.control_is_page = False
+        self.failures = 0  # Since the last answer.
+        self.last_failure = Response()
+        self.down_since: float | None = None
+        self.is_limiter = False  # It has refused everything for a while, and then served again.
+        self.is_to_blame = False  # For this round's failures.
 
-    @property
-    def has_room(self) -> bool:
-        wary = max(1, self.health.silences_left) if self.health.silent else self.limit
-        return self.lanes < min(self.limit, wary)
-
-    @property
-    def given_up(self) -> str | None:
-        return None if self.on_probation else self.health.hopeless
+    # What goes out
 
     def add(self, job: Job) -> None:
-        """A link that turns up after the host was given up earns it one more request."""
-        self.jobs.append(job)
-        if self.abandoned:
-            self.abandoned, self.on_probation = False, True
+        self.queue.append(job)
+        if self.state is State.GIVEN_UP:
+            self.handle(Event.NEW_LINK)
 
-    def pause(self, seconds: float) -> None:
-        self.due = max(self.due, time.monotonic() + seconds)
+    @property
+    def doubles_tries(self) -> bool:
+        """A host that has yet to answer gets its second tries early, so silence costs less."""
+        return not self.control and self.window.first > 1 and self.options.retries > 0
+
+    @property
+    def wants_turn(self) -> bool:
+        if self.state is not State.SERVING:
+            has_job = self.queue or self.state is State.CHECKING
+            return bool(has_job) and not self.in_flight and self.state is not State.GIVEN_UP
+        if not self.queue or self.in_flight >= int(self.window.size):
+            return False
+        if self.doubles_tries and self.queue[0].key not in self.doubled:
+            silences = self.failures if self.last_failure.error == "timeout" else 0
+            has_room = self.in_flight < max(1, self.window.first // 2)
+            return has_room and silences + self.in_flight < MOST_SILENCES
+        return True
 
     def take_batch(self) -> Batch:
-        health, self.on_probation = self.health, False
-        pause = max(health.gap, self.delay[1] and random.SystemRandom().uniform(*self.delay))
-        self.pause(pause)
-        self.lanes += 1
-        if health.silent or len(health.refusals) > 1:
+        pause = max(self.gap, self.delay[1] and random.SystemRandom().uniform(*self.delay))
+        self.wait(pause)
+        self.in_flight += 1
+        if self.state is State.CHECKING and self.control:
+            return Batch([self.control])
+        is_unproven = not self.control and (self.in_flight > 1 or self.failures)
+        if is_unproven and self.queue[0].key not in self.doubled:
             # Neighbouring links fail together. Golden-ratio steps sample the whole queue evenly.
-            self.jobs.rotate(int(len(self.jobs) * 0.382))
-        count = min(self.batch_size, 1 + len(self.jobs) // (self.limit + 1))
-        count = 1 if pause or health.silent else count
-        return Batch(self.site, [self.jobs.popleft() for _ in range(count)])
+            self.queue.rotate(int(len(self.queue) * 0.382))
+        count = min(self.batch_size, 1 + len(self.queue) // (int(self.window.size) + 1))
+        count = 1 if pause or self.failures or not self.control else count
+        return Batch([self.queue.popleft() for _ in range(count)])
 
-    def observe(self, job: Job, response: Response, started: float, before: Attempt) -> None:
-        if response.error == "timeout" and job.method == "GET":
-            self.health.silent.add(job.key)
-        elif response.refuses and not self.options.accepts(response.status or 0):
-            self.health.note_refusal(job.key, response, started, before.tries + 1)
-            asked = response.retry_after if response.retry_after <= LONGEST_PAUSE else 0
-            self.pause(max(asked, self.health.gap))
-        elif response.status:
-            self.health.note_answer(before.response.refuses)
+    def wait(self, seconds: float) -> None:
+        self.due = max(self.due, time.monotonic() + seconds)
 
-    def tries_for(self, response: Response) -> int:
-        accepted = self.options.accepts(response.status or 0)
-        if not response.retryable or accepted or response.retry_after > LONGEST_PAUSE:
-            return 1
-        patient = self.options.retries and response.refuses and self.health.is_limiter
-        return 1 + self.options.retries + (EXTRA_TRIES if patient else 0)
+    def double(self, batch: Batch) -> None:
+        for job in batch.jobs.values() if self.doubles_tries else ():
+            if job.key not in self.attempts and job.method == "GET":
+                self.doubled.add(job.key)
+                self.queue.appendleft(job)
+
+    # What comes back
+
+    def take(self, job: Job, response: Response | None, started: float) -> None:
+        if job.key in self.obsolete:
+            self.obsolete.remove(job.key)
+        elif job.key == CONTROL:
+            self.take_control(response)
+        elif not response:
+            self.queue.appendleft(job)
+        elif job.method == "HEAD" and response.status not in (*range(200, 300), 304):
+            self.queue.appendleft(job._replace(method="GET"))  # Only a GET may declare a link dead.
+        elif self.is_failure(response):
+            self.take_failure(job, response, started)
+        else:
+            self.take_answer(job, response, started)
+
+    def is_failure(self, response: Response) -> bool:
+        """Say whether another try might go better."""
+        if response.status and self.options.accepts(response.status):
+            return False
+        return response.retryable or (response.error == "connect" and bool(self.control))
+
+    def take_answer(self, job: Job, response: Response, started: float) -> None:
+        if job.key in self.doubled:
+            self.doubled.remove(job.key)
+            self.obsolete.add(job.key)
+        before = self.attempts.pop(job.key, None)
+        self.finished.append((job, response))
+        if not response.status:
+            return
+        if before and before.response.status:  # Waiting has cured a refusal.
+            self.is_to_blame = True
+        if response.is_page or not self.control_is_page:
+            self.control = Job(CONTROL, job.url, cookie=job.cookie, is_test=True)
+            self.control_is_page = response.is_page
+        is_limiting = len(self.queue) > 0 and not self.delay[1]
+        self.window.note_answer(response.latency, is_limiting)
+        self.gap = self.gap * 0.9 if self.gap > SHORTEST_GAP / 4 else 0.0
+        if started >= self.changed or self.state in (State.SERVING, State.GIVEN_UP):
+            self.handle(Event.ANSWER)
+
+    def take_failure(self, job: Job, response: Response, started: float) -> None:
+        before = self.attempts.get(job.key, Attempt(response, 0, 0))
+        self.attempts[job.key] = Attempt(response, before.tries + 1, before.strikes)
+        if job.key in self.doubled:
+            self.doubled.remove(job.key)
+        else:
+            self.failed.append(job)
+        self.window.note_failure(started)
+        self.wait(response.retry_after if response.retry_after <= LONGEST_PAUSE else 0)
+        self.last_failure = response
+        if started < self.changed and self.state is not State.SERVING:
+            return  # It was already out when we noticed the trouble.
+        self.failures += 1
+        if self.is_limiter and response.status in REFUSALS:
+            self.widen_gap(1.4)
+        if self.failures < FAILURES_IN_A_ROW:
+            return
+        if asks_to_wait(response):
+            self.handle_refusal()
+        elif self.control:
+            self.handle(Event.FAILURES)
+        elif response.error == "timeout" and self.failures >= MOST_SILENCES:
+            self.handle(Event.NO_HOPE)
+
+    def take_control(self, response: Response | None) -> None:
+        if response and self.is_failure(response):
+            self.last_failure, self.is_to_blame = response, True
+            self.wait(min(response.retry_after, LONGEST_PAUSE))
+            self.handle_refusal()
+        elif response:
+            if self.last_failure.error == "timeout":  # Slow URLs are no reason to crawl slowly.
+                self.window.size = max(self.window.size, self.window.first)
+            self.handle(Event.ANSWER)
+
+    # The state
+
+    def handle(self, event: Event) -> None:
+        if event is Event.ANSWER:
+            if self.down_since is not None and self.last_failure.status in REFUSALS:
+                self.is_limiter = True
+                self.widen_gap(1.4)
+            self.failures, self.down_since = 0, None
+        if state := TRANSITIONS.get((self.state, event)):
+            self.state, self.changed = state, time.monotonic()
+
+    def widen_gap(self, factor: float) -> None:
+        self.gap = min(max(factor * self.gap, SHORTEST_GAP), LONGEST_GAP)
+
+    def handle_refusal(self) -> None:
+        """Pause for as long again as the host has been in trouble, or give it up."""
+        now = time.monotonic()
+        self.down_since = self.down_since or now
+        patience = PATIENCE if self.control else FIRST_PATIENCE
+        if now - self.down_since > patience or self.last_failure.retry_after > LONGEST_PAUSE:
+            self.handle(Event.NO_HOPE)
+        else:
+            self.wait(min(max(now - self.down_since, FIRST_BACKOFF / 8), LONGEST_GAP))
+            self.handle(Event.REFUSAL)
+
+    # Rounds of retries
+
+    def settle(self) -> None:
+        """With nothing left to try, decide what becomes of the jobs that have failed."""
+        if self.in_flight or self.state is State.CHECKING:
+            return
+        if self.state is State.GIVEN_UP:
+            self.abandon()
+        elif self.failed and not self.queue:
+            self.end_round()
+
+    def end_round(self) -> None:
+        is_last = any(map(self.is_out_of_tries, self.failed))
+        if is_last and self.failures and self.control and not asks_to_wait(self.last_failure):
+            if self.state is State.SERVING:
+                self.handle(Event.FAILURES)
+                return
+            self.is_to_blame = True
+        verdicts = [(job, self.is_out_of_tries(job)) for job in self.failed]
+        self.failed = []
+        for job, is_out in verdicts:
+            response, tries, strikes = self.attempts.pop(job.key)
+            if is_out:
+                self.finished.append(
+                    (job, self.excused(response) if self.is_to_blame else response)
+                )
+                continue
+            earned = 0 if self.down_since else strikes + (not self.is_to_blame)
+            self.attempts[job.key] = Attempt(response, tries, earned)
+            self.queue.append(job)
+            self.wait(FIRST_BACKOFF * 2 ** min(strikes, 3))
+        if self.is_to_blame and self.last_failure.status in REFUSALS:
+            self.widen_gap(2)
+        self.is_to_blame = False
+
+    def is_out_of_tries(self, job: Job) -> bool:
+        response, tries, strikes = self.attempts[job.key]
+        retries = self.options.retries
+        if response.retry_after > LONGEST_PAUSE or tries > retries + EXTRA_TRIES:
+            return True
+        if response.error == "timeout" and not self.control:
+            return tries > min(retries, 1)
+        is_crowd = retries and self.control and response.status and len(self.failed) >= 8
+        return not self.is_to_blame and strikes >= retries + (EXTRA_ROUNDS if is_crowd else 0)
+
+    def excused(self, response: Response) -> Response:
+        """Return the answer for a URL whose failure was its host's."""
+        if asks_to_wait(response):
+            return response
+        is_limited = self.is_limiter or asks_to_wait(self.last_failure)
+        return Response(error="rate-limit" if is_limited else "host-down")
+
+    def abandon(self) -> None:
+        for job in [*self.failed, *drained(self.queue)]:
+            if job.key in self.obsolete:
+                self.obsolete.remove(job.key)
+                continue
+            self.doubled.discard(job.key)
+            had_chances = (
+                job.key in self.attempts and not self.control and self.is_out_of_tries(job)
+            )
+            response = self.attempts.pop(job.key, Attempt(Response(), 0, 0)).response
+            if not (had_chances and response.error == "timeout"):
+                response = self.excused(response)._replace(abandoned=True)
+            self.finished.append((job, response))
+        self.failed = []
 
 
 class Scheduler:
-    """Decides which jobs go out when. A retry is a job with a later due time; nobody sleeps."""
+    """Decides which jobs go out when. Nobody sleeps: a host that must wait has a timer."""
 
     def __init__(self, access: Access) -> None:
-        self.access, self.free_lanes = access, access.options.threads
+        self.access = access
+        self.capacity = affordable(access.options.threads)
+        self.in_flight = 0
         self.hosts: dict[str, Host] = {}
-        # Hosts take turns. One that has yet to answer gets a second lane only if no other wants it.
+        # Hosts take turns. One that has yet to answer gets a second only if no other wants one.
         self.first_turns: OrderedDict[Host, None] = OrderedDict()
         self.spare_turns: OrderedDict[Host, None] = OrderedDict()
-        self.timers: list[tuple[float, int, Host, Job | None]] = []
+        self.timers: list[tuple[float, int, Host, Batch | None]] = []
+        self.alarms: dict[Host, float] = {}
         self.order = itertools.count()
-        self.attempts: dict[str, Attempt] = {}
         self.finished: deque[tuple[Job, Response]] = deque()
 
     def host(self, url: str) -> Host:
         site = site_of(url)
         if site not in self.hosts:
-            self.hosts[site] = Host(site, self.access.options_for(origin_of(url)))
+            options = self.access.options_for(origin_of(url))
+            if not site:  # The disk needs no politeness, only enough batches to keep workers busy.
+                options = Options({"per_host": 2 * usable_cores(), "retries": 0})
+            self.hosts[site] = Host(options, self.finished)
         return self.hosts[site]
 
-    def add(self, job: Job) -> None:
+    def add(self, job: Job, internal: bool = False) -> None:
         host = self.host(job.url)
+        if internal and not host.options.per_host:
+            host.window.most = WIDEST_WINDOW
         host.add(job)
         self.wake(host)
 
     def wake(self, host: Host) -> None:
-        doubtful = host.lanes and not host.health.has_answered
-        (self.spare_turns if doubtful else self.first_turns)[host] = None
+        (self.spare_turns if host.in_flight and not host.control else self.first_turns)[host] = None
 
-    def set_timer(self, when: float, host: Host, job: Job | None = None) -> None:
-        heapq.heappush(self.timers, (when, next(self.order), host, job))
+    def set_timer(self, when: float, host: Host, slow_batch: Batch | None = None) -> None:
+        heapq.heappush(self.timers, (when, next(self.order), host, slow_batch))
 
     def slow_down(self, url: str, seconds: float) -> None:
         host, seconds = self.host(url), min(seconds, LONGEST_PAUSE)
         host.delay = max(host.delay[0], seconds), max(host.delay[1], seconds)
-        host.pause(seconds)
+        host.wait(seconds)
 
     def seconds_to_next_timer(self) -> float:
         return max(0.0, self.timers[0][0] - time.monotonic()) if self.timers else LONGEST_PAUSE
 
     def due_batches(self) -> Iterator[Batch]:
         while self.timers and self.timers[0][0] <= time.monotonic():
-            *_, host, job = heapq.heappop(self.timers)
-            if job:
-                host.resting -= 1
-                host.jobs.appendleft(job)
+            *_, host, slow_batch = heapq.heappop(self.timers)
+            if slow_batch:
+                host.double(slow_batch)
             self.wake(host)
-        while self.free_lanes and (turns := self.first_turns or self.spare_turns):
+        while self.in_flight < self.capacity and (turns := self.first_turns or self.spare_turns):
             host, _ = turns.popitem(last=False)
-            if host.given_up:
-                self.abandon(host)
-            elif host.jobs and host.has_room and host.due <= time.monotonic():
-                self.free_lanes -= 1
-                yield host.take_batch()
-                self.wake(host)
-            elif host.jobs and host.has_room and host.due != host.alarm:
-                host.alarm = host.due
+            if not host.wants_turn:
+                continue
+            if host.due <= time.monotonic():
+                yield self.take_batch(host)
+            elif self.alarms.get(host) != host.due:
+                self.alarms[host] = host.due
                 self.set_timer(host.due, host)
 
-    def abandon(self, host: Host) -> None:
-        if not host.lanes:  # Else an answer may still come.
-            host.abandoned = True
-            for job in drained(host.jobs):
-                self.finish(host, job)
-            self.unpark(host)
-
-    def unpark(self, host: Host) -> None:
-        if not (host.jobs or host.lanes or host.resting):
-            for job in host.parked:
-                self.retry_or_finish(host, job)
-            host.parked.clear()
-
-    def retry_or_finish(self, host: Host, job: Job) -> None:
-        tries, response = self.attempts[job.key]
-        if tries < host.tries_for(response) and not host.given_up:
-            doublings = min(tries - 1, 4) if tries <= host.options.retries else 0
-            self.set_timer(time.monotonic() + FIRST_BACKOFF * 2**doublings, host, job)
-            host.resting += 1
-        else:
-            self.finish(host, job)
-
-    def finish(self, host: Host, job: Job) -> None:
-        """A URL that never got its try, or its retries after a 503, is not known to be dead."""
-        tries, response = self.attempts.pop(job.key, Attempt())
-        cut_short = response.status == 503 and tries <= host.options.retries and host.given_up
-        if cut_short or not tries:
-            response = Response(error=host.given_up, detail=GIVEN_UP, transient=True)
-        self.finished.append((job, response))
+    def take_batch(self, host: Host) -> Batch:
+        batch = host.take_batch()
+        self.in_flight += 1
+        is_first_try = host.doubled.isdisjoint(batch.jobs)
+        if host.doubles_tries and host.options.timeout and is_first_try:
+            self.set_timer(batch.started + host.options.timeout / 5, host, batch)
+        self.wake(host)
+        return batch
 
     def take(self, batch: Batch, progress: Progress) -> None:
-        host = self.hosts[batch.site]
+        host = self.host(batch.origin + "/")
         for key, response in progress.answers:
-            if response:
-                self.judge_try(host, batch.jobs.pop(key), response, batch.started)
-            else:
-                host.jobs.appendleft(batch.jobs.pop(key))
+            host.take(batch.jobs.pop(key), response, batch.started)
+        if progress.exhausted and self.capacity == 1:
+            raise UsageError("this process cannot open one more file: raise `ulimit -n`")
+        if progress.exhausted:
+            self.capacity = max(1, min(self.capacity, self.in_flight) * 3 // 4)
         if progress.finished:
-            host.lanes -= 1
-            self.free_lanes += 1
+            host.in_flight -= 1
+            self.in_flight -= 1
             fitting = batch.size * BATCH_SECONDS / (time.monotonic() - batch.started + 1e-4)
             host.batch_size = max(1, min(int(fitting), 4 * batch.size, LARGEST_BATCH))
-        self.unpark(host)
+        host.settle()
         self.wake(host)
-
-    def judge_try(self, host: Host, job: Job, response: Response, started: float) -> None:
-        before = self.attempts.get(job.key, Attempt())
-        host.observe(job, response, started, before)
-        if job.method == "HEAD" and response.status not in (*range(200, 300), 304):
-            host.jobs.appendleft(job._replace(method="GET"))  # Only a GET may declare a link dead.
-            return
-        self.attempts[job.key] = Attempt(before.tries + 1, response)
-        if before.tries and response.refuses:
-            host.parked.append(job)
-        else:
-            self.retry_or_finish(host, job)
 
 
 # == Store =========================================================================================
 
 APPLICATION_ID = 0x4C6E6B43
-STORE_VERSION = 1
 SCHEMA = f"""
-    BEGIN;
     PRAGMA application_id = {APPLICATION_ID};
-    PRAGMA user_version = {STORE_VERSION};
     CREATE TABLE salt (value BLOB);
     INSERT INTO salt VALUES (randomblob(16));
     CREATE TABLE runs (id INTEGER PRIMARY KEY AUTOINCREMENT, targets TEXT, started REAL,
@@ -4407,12 +5070,22 @@ SCHEMA = f"""
     CREATE TABLE pages (key TEXT PRIMARY KEY, links TEXT, places BLOB, markup BLOB, rest TEXT);
     CREATE TABLE problems (targets TEXT, url TEXT, link TEXT, verdict TEXT, since TEXT, seen REAL,
                            reach TEXT, pages TEXT, PRIMARY KEY (targets, url));
-    COMMIT;
 """
+# The script at index N makes version N + 1 from version N. An empty file is version 0.
+MIGRATIONS = (
+    SCHEMA,
+    """
+    ALTER TABLE runs ADD COLUMN signed_in INTEGER;
+    UPDATE pages SET rest = replace(rest, '"rules":', '"text":');
+    """,
+)
 RUNS_KEPT = 30
 SECONDS_KEPT = 90 * 86400
 STORED_FIELDS = "status", "location", "covers", "condition", "saved"
-STORED_PAGE_FIELDS = "kind", "anchors", "sheets", "padded", "rules"
+STORED_PAGE_FIELDS = (
+    "kind", "anchors", "sheets", "padded", "assets", "refresh", "title", "traits", "fingerprints",
+    "text",
+)  # fmt: skip
 # The options that change what a request finds out.
 SHAPING_OPTIONS = "types", "strict", "show_source", "max_page_size", "clean"
 TRUST_OPTIONS = "insecure", "ca_file", "client_cert"
@@ -4453,6 +5126,8 @@ class Store:
         self.slow_digest = functools.cache(self.stretch)
         if os.path.exists(path) and os.path.getsize(path) % 512:  # SQLite would take over 1 byte.
             raise self.not_ours()
+        with failing_as(f"cannot write {path}"):  # It may hold a token, and a private site's links.
+            os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
         with self.failing():
             self.db = sqlite3.connect(os.path.abspath(path), timeout=0.5, isolation_level=None)
         try:
@@ -4489,13 +5164,14 @@ class Store:
         self.query("BEGIN EXCLUSIVE")
         [(owner,)] = self.query("PRAGMA application_id")
         [(version,)] = self.query("PRAGMA user_version")
-        if not (owner or version or self.query("SELECT 1 FROM sqlite_master")):
-            with self.failing():
-                self.db.executescript(SCHEMA + "BEGIN;")
-        elif owner != APPLICATION_ID:
+        is_empty = not (owner or version or self.query("SELECT 1 FROM sqlite_master"))
+        if owner != APPLICATION_ID and not is_empty:
             raise self.not_ours()
-        elif version > STORE_VERSION:
+        if version > len(MIGRATIONS):
             raise UsageError(f"{self.path} comes from a newer linkcheck (format {version})")
+        if steps := "".join(MIGRATIONS[version:]):
+            with self.failing():
+                self.db.executescript(f"BEGIN; {steps} PRAGMA user_version = {len(MIGRATIONS)};")
         [(self.salt,)] = self.query("SELECT value FROM salt")
 
     def choose_run(self) -> tuple[int, float]:
@@ -4528,6 +5204,10 @@ class Store:
         settings = [getattr(options, name) for name in (*SHAPING_OPTIONS, *TRUST_OPTIONS)]
         if options.mirror and options.state:  # One state may serve several mirrors.
             settings.append(os.path.abspath(options.mirror))
+        if options.site_url:
+            settings.append(options.site_url)
+        if options.login and cookie:  # Each sign-in gets new cookies, but is the same user.
+            cookie = f"{options.login} {self.setup.options.username}"
         secret = bool(cookie or options.header or "Authorization" in headers)
         return self.slow_digest(repr((settings, headers, cookie)), secret)
 
@@ -4544,7 +5224,9 @@ class Store:
         for run, checked, fields in self.query(select, job.key, asked):
             response = Response(**self.json.loads(fields))
             status = response.status or 0
-            if response.covers < job.read:
+            if response.covers < job.read or status >= 500:
+                break
+            if job.survey and not response._replace(page=self.load_page(job.key)).answers(job):
                 break
             if job.save and mirror and status < 300 and not mirror.holds(job.url, response.saved):
                 break
@@ -4596,9 +5278,20 @@ class Store:
         select = "SELECT started, total, broken, unverified FROM runs WHERE targets = ? ORDER BY id"
         return [PastRun(*row) for row in self.query(select, self.targets) if row[1] is not None]
 
-    def finish(self, run: PastRun, problems: Iterable[Problem]) -> None:
-        update = "UPDATE runs SET total = ?, broken = ?, unverified = ? WHERE id = ?"
-        self.query(update, run.total, run.broken, run.unverified, self.run)
+    def was_signed_in(self) -> bool:
+        """Say whether the last complete run saw a way to sign out."""
+        complete = "SELECT signed_in FROM runs WHERE targets = ? AND total IS NOT NULL"
+        return self.query(f"{complete} ORDER BY id DESC LIMIT 1", self.targets) == [(1,)]
+
+    def finish_run(self, run: PastRun, signed_in: bool) -> None:
+        update = "UPDATE runs SET total = ?, broken = ?, unverified = ?, signed_in = ? WHERE id = ?"
+        self.query(update, run.total, run.broken, run.unverified, signed_in, self.run)
+
+    def forget_answers(self) -> None:
+        self.query("DELETE FROM pages WHERE key IN (SELECT key FROM facts WHERE run = ?)", self.run)
+        self.query("DELETE FROM facts WHERE run = ?", self.run)
+
+    def save_problems(self, problems: Iterable[Problem]) -> None:
         self.query("DELETE FROM problems WHERE targets = ?", self.targets)
         insert = "REPLACE INTO problems VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
         for problem in problems:
@@ -4621,93 +5314,164 @@ class Store:
 
 def is_storable(job: Job) -> bool:
     """Files are read anew, and a key with a line break holds the cookies of a redirect chain."""
-    return not is_file(job.url) and "\n" not in job.key
+    return not (is_file(job.url) or job.is_test or "\n" in job.key)
 
 
 # == Scope =========================================================================================
 
 FAR = sys.maxsize  # Deeper than any page.
+PIECE = 4  # Characters by which a pattern is indexed.
 
 
-class Prefix:
-    """`host/path`, `/path` or a path on disk, matched by whole hosts and segments."""
+class Prefixes:
+    """Some `host/path`, `/path` or paths on disk, matched by whole hosts and segments."""
 
-    def __init__(self, typed: str, option: str) -> None:
-        self.file = file_link(typed).removesuffix("/")
-        host, _, path = re.sub(r"(?i)^https?://", "", typed).partition("/")
-        self.path = comparable(path_of(resolve(f"http://host/{path}"))).removesuffix("/")
-        on_disk = host.startswith(".") or os.path.exists(typed)
-        self.host = host if not host or on_disk else parse_host_name(host, option)
+    def __init__(self, typed: Iterable[str], option: str) -> None:
+        self.files: set[str] = set()
+        self.paths: dict[str, set[str]] = defaultdict(set)  # By host, or by "" for any.
+        self.query_lengths: set[int] = set()  # A prefix that has a query may end anywhere in it.
+        for prefix in typed:
+            self.files.add(file_link(prefix).removesuffix("/"))
+            host, _, path = re.sub(r"(?i)^https?://", "", prefix).partition("/")
+            path = comparable(path_of(resolve(f"http://host/{path}"))).removesuffix("/")
+            on_disk = host.startswith(".") or os.path.exists(prefix)
+            self.paths[host if not host or on_disk else parse_host_name(host, option)].add(path)
+            if "?" in path:
+                self.query_lengths.add(len(path))
 
-    def covers(self, url: str) -> bool:
-        if is_file(url):
-            return starts_with_segments(url, self.file)
-        on_host = self.host in ("", *host_names(url))
-        return on_host and starts_with_segments(comparable(path_of(url)), self.path)
+    def __bool__(self) -> bool:
+        return bool(self.files)
+
+    def covers(self, link: str) -> bool:
+        if is_file(link):
+            return not self.files.isdisjoint(self.beginnings(link))
+        return self.covers_path(path_of(link), host_names(link))
+
+    def covers_path(self, path: str, hosts: Iterable[str] = ()) -> bool:
+        groups = [self.paths[host] for host in ("", *hosts) if host in self.paths]
+        beginnings = self.beginnings(comparable(path)) if groups else []
+        return any(not group.isdisjoint(beginnings) for group in groups)
+
+    def beginnings(self, path: str) -> list[str]:
+        ends = [match.start() for match in compiled("[/?]|$").finditer(path)]
+        within_query = (end for end in self.query_lengths if "?" in path[:end])
+        return [path[:end] for end in (*ends, *within_query)]
 
 
-def starts_with_segments(path: str, prefix: str) -> bool:
-    boundary = path[len(prefix) : len(prefix) + 1]
-    return path.startswith(prefix) and (boundary in "/?" or "?" in prefix)
+def required_pieces(pattern: re.Pattern[str]) -> list[str]:
+    """Return pieces of text, in lower case, that any match of a pattern must hold."""
+    if pattern.flags & re.VERBOSE or re.search(r"\\[xuUN\d]|\(\?[#\w]*[#x]", pattern.pattern):
+        return []
+    literals, depth = "", 0
+    for token in re.findall(r"(?s)\\.|\[\^?\]?(?:\\.|[^\]])*\]|\{[\d,]*\}|.", pattern.pattern):
+        depth += (token == "(") - (token == ")")
+        if token == "|" and not depth:
+            return []
+        if token[0] in "*?{":  # What came before may be absent.
+            literals = literals[:-1]
+        is_literal = not depth and re.fullmatch(r"(?a)[-\w/:=&%@~,#]|\\[^\w\x80-\U0010ffff]", token)
+        literals += token[-1].lower() if is_literal else "\n"
+    pieces = (literals[n : n + PIECE] for n in range(len(literals) - PIECE + 1))
+    return [piece for piece in pieces if "\n" not in piece]
+
+
+class Patterns:
+    """The user's regular expressions. In a long list, each is filed under the rarest piece of
+    text that it requires, so that a URL is tried against the few that could match it.
+    """
+
+    def __init__(self, patterns: Sequence[re.Pattern[str]]) -> None:
+        self.by_piece: dict[str, list[re.Pattern[str]]] = defaultdict(list)
+        pieces = {p: required_pieces(p) if len(patterns) > 16 else [] for p in patterns}
+        counts = Counter(itertools.chain(*pieces.values()))
+        for pattern in pieces:
+            self.by_piece[min(pieces[pattern], key=counts.__getitem__, default="")].append(pattern)
+
+    def __bool__(self) -> bool:
+        return bool(self.by_piece)
+
+    def matches(self, text: str) -> Iterator[re.Match[str]]:
+        keys = {""}
+        if len(self.by_piece) > 1 or "" not in self.by_piece:
+            lower = text.lower()
+            keys.update([lower[n : n + PIECE] for n in range(len(lower) - PIECE + 1)])
+        candidates = (p for key in self.by_piece.keys() & keys for p in self.by_piece[key])
+        return filter(None, (pattern.search(text) for pattern in candidates))
 
 
 class Scope:
     """The user's policies, as questions about one URL."""
 
     def __init__(self, setup: Setup) -> None:
-        self.options, self.tree, self.shown = setup.options, setup.tree, setup.tree.shown
-        self.access = setup.access
-        self.sites = {site_of(origin) for origin in setup.access.start_origins}
-        self.ignored = [Prefix(typed, "--ignore") for typed in self.options.ignore]
-        self.within = Prefix(self.options.within, "--within") if self.options.within else None
-        self.filters = bool(self.ignored or self.options.exclude)
-        self.deepest = FAR if self.options.depth is None else self.options.depth
+        options = self.options = setup.options
+        self.tree, self.access = setup.tree, setup.access
+        self.display = Display(setup.tree, ())
+        self.start_pages = {re.split("[?#]", url)[0] for url in setup.start_urls}
+        self.start_directories: dict[str, str] = {}  # By site.
+        self.sites = set(map(site_of, setup.start_urls))
+        self.ignored = Prefixes(options.ignore, "--ignore")
+        self.within = Prefixes(filter(None, [options.within]), "--within")
+        self.excluded = Patterns(options.exclude)
+        self.included = Patterns(options.include)
+        self.vouched = Patterns(options.safe)
+        self.deepest = FAR if options.depth is None else options.depth
         self.is_internal = functools.lru_cache(maxsize=1024)(self.has_site_of)
 
-    def add_site(self, url: str) -> None:
-        self.sites.add(site_of(url))
+    def adopt_site(self, start_url: str) -> None:
+        self.sites.add(site_of(start_url))
+        directory = start_url[: start_url.partition("?")[0].rfind("/") + 1]
+        known = self.start_directories.setdefault(site_of(start_url), directory)
+        self.start_directories[site_of(start_url)] = min(known, directory)
         self.is_internal.cache_clear()
 
     def has_site_of(self, url: str) -> bool:
-        on_disk = is_local(url)
-        return on_disk or site_of(url) in self.sites or self.access.has_accepted_host(url)
+        return site_of(url) in self.sites or is_local(url) or self.access.has_accepted_host(url)
 
     def policy(self, url: str) -> str:
         return self.options.internal if self.is_internal(url) else self.options.external
 
     def is_excluded(self, link: str) -> bool:
-        if not self.filters:  # This is asked of every URL, and most runs have none.
-            return False
-        ignored = any(self.is_under(prefix, link) for prefix in self.ignored)
-        return ignored or self.matches(self.options.exclude, link)
+        ignored = self.ignored and self.is_under(self.ignored, unmarked(link))
+        return bool(ignored) or self.matches(self.excluded, link)
 
-    def is_under(self, prefix: Prefix, link: str) -> bool:
+    def is_under(self, prefixes: Prefixes, link: str) -> bool:
         """A file goes by its path, and by the address that it will be published at."""
+        if prefixes.covers(link):
+            return True
         path = self.tree.path_on_site(link) if is_file(link) else None
-        published = path is not None and (self.tree.site_url or "http://-/") + path
-        return prefix.covers(link) or bool(published and prefix.covers(published))
+        if path is not None and self.tree.site_url:
+            return prefixes.covers(self.tree.site_url + path)
+        return path is not None and prefixes.covers_path("/" + path)
 
-    def matches(self, patterns: Sequence[re.Pattern[str]], link: str) -> bool:
-        return any(pattern.search(self.shown(link)) for pattern in patterns)
-
-    def skip_reason(self, url: str, sought: bool = False) -> str | None:
-        """--include narrows links, but not the robots.txt and sitemaps that we seek ourselves."""
-        include = () if sought else self.options.include
-        if not url.startswith(("http://", "https://", "/", Mark.MALFORMED, Mark.UNROOTED)):
-            return "scheme"
-        if self.is_excluded(url) or (include and not self.matches(include, url)):
-            return "excluded"
-        if url.startswith(Mark.UNROOTED) or (
-            url[0] != Mark.MALFORMED and self.policy(url) == "ignore"
-        ):
-            return "ignored"
-        return "action" if self.is_action(url) else None
-
-    def is_action(self, url: str) -> bool:
-        if not (is_web(url) and self.access.sends_credentials(url)):
+    def matches(self, patterns: Patterns, link: str) -> bool:
+        """A relative path matches with and without `./`, however its target was typed."""
+        if not patterns:
             return False
-        starts = self.access.start_pages
-        return looks_like_action(url, starts) and not self.matches(self.options.safe, url)
+        shown = self.display.link(link)
+        if not is_local(link) or shown.startswith(("/", "../")):
+            return any(patterns.matches(shown))
+        path = shown.removeprefix("./")
+        dotted = (match for match in patterns.matches("./" + path) if match.end() > 2)
+        return any(patterns.matches(path)) or any(dotted)
+
+    def skip_reason(self, url: str, is_link: bool = True) -> str | None:
+        """--include narrows links, but not the robots.txt and sitemaps that we look for."""
+        if not (is_web(url) or is_file(url) or mark_of(url)):
+            return "scheme"
+        if is_link and self.included and not self.matches(self.included, url):
+            return "excluded"
+        if self.policy(url) == "ignore" and mark_of(url) != Mark.MALFORMED:
+            return "excluded" if self.is_excluded(url) else "ignored"
+        return self.forbids(url)
+
+    def forbids(self, url: str) -> str | None:
+        """Return why a URL is not requested even if a start URL leads there."""
+        if self.is_excluded(url):
+            return "excluded"
+        if not (is_web(url) and self.access.sends_credentials(url)):
+            return None
+        acts = looks_like_action(url, self.start_pages) and not self.matches(self.vouched, url)
+        return "action" if acts else None
 
     def is_within(self, url: str) -> bool:
         return not self.within or self.is_under(self.within, url)
@@ -4722,11 +5486,9 @@ class Scope:
 
     def obeys_robots(self, url: str, listed: bool = False) -> bool:
         """On an external host it counts whenever pages are read, as a sitemap's are."""
-        if not is_web(url):
-            return False
         if self.is_internal(url):
-            return self.options.robots
-        return listed or self.options.external == "follow"
+            return self.options.robots and is_web(url)
+        return (listed or self.options.external == "follow") and is_web(url)
 
 
 def is_trap(url: str) -> bool:
@@ -4737,9 +5499,193 @@ def is_trap(url: str) -> bool:
     return len(segments) - len(set(segments)) > 3 and max(Counter(segments).values()) > 4
 
 
-# == Verdicts ======================================================================================
+# == Families ======================================================================================
 
-UNVERIFIED_ERRORS = "encoding", "offline", "too-large", "host-down", "rate-limit"
+# Filters, calendars and session ids make URLs without end. Those that differ only in their query or
+# in a date are a family. A page is news to its family if it has a new title or a new link out of
+# the family. Once enough pages have been no news, a member is requested only if most pages with
+# the same keys were news, as a wiki's articles are among its histories and diffs.
+
+ID_KEY = r"(?i)(?:^|[_-])(?:id|uuid|guid|p)$"
+RANDOM_VALUE = r"(?=\D*\d)[\w-]{16,}"
+
+
+def family_of(url: str) -> str:
+    path = compiled(r";[^/?#]*|[?#].*").sub("", path_of(url))
+    return site_of(url) + DATE.sub("DATE", path)
+
+
+def keys_of(url: str) -> frozenset[str]:
+    return frozenset(key for key, _ in parameters_of(url))
+
+
+def link_gist(link: str, page_url: str, echoes: Collection[tuple[str, str]]) -> str:
+    """Return a link without what it repeats of its page's address, or has afresh on each page."""
+    if not is_family_member(link):
+        return link
+    kept = [
+        (key, value)
+        for key, value in parameters_of(link)
+        if (key, value) not in echoes
+        and not compiled("[/?]").search(value)
+        and (compiled(ID_KEY).search(key) or not compiled(RANDOM_VALUE).fullmatch(value))
+    ]
+    gist = compiled(r";[^/]*").sub("", link.partition("?")[0]) + repr(kept)
+    return DATE.sub("", gist) if DATE.search(path_of(page_url)) else gist
+
+
+class Family:
+    def __init__(self, name: str, most_repeats: int) -> None:
+        self.name = name
+        self.most_repeats = most_repeats
+        self.repeats = 0  # Pages that were no news.
+        self.balance: Counter[frozenset[str]] = (
+            Counter()
+        )  # For each set of keys: news less repeats.
+        self.titles: set[str] = set()
+        self.words: set[str] = set()
+        self.links: set[str] = set()
+        self.under_way: set[str] = set()
+        self.offered: set[str] = set()
+        self.waiting: deque[str] = deque()
+        self.declined: list[str] = []
+
+    def note_page(self, url: str, title: str, links_out: Collection[str]) -> set[str]:
+        """Count a page as news or not, and return its links that only respell earlier ones."""
+        echoes = set(parameters_of(url))
+        gists = {link: link_gist(link.partition("#")[0], url, echoes) for link in links_out}
+        known = {link for link in links_out if gists[link] in self.links}
+        self.links.update(gists.values())
+        is_news = self.note_title(title, keys_of(url)) or len(known) < len(links_out)
+        self.repeats += not is_news
+        self.balance[keys_of(url)] += 1 if is_news else -1
+        return {link for link in known if is_web(link) and is_family_member(link)}
+
+    def note_title(self, title: str, keys: frozenset[str]) -> bool:
+        """A number tells items apart, but not months or result pages. Many filters make titles
+        that only recombine old words.
+        """
+        names_item = len(keys) <= 2 and any(map(compiled(ID_KEY).search, keys))
+        words = compiled(r"\w+" if names_item else r"\b[^\W\d]+\b").findall(title.lower())
+        is_new = " ".join(words) not in self.titles
+        has_new_word = not self.words.issuperset(words)
+        self.titles.add(" ".join(words))
+        self.words.update(words)
+        return has_new_word or (is_new and len(keys) <= 2)
+
+    def wants(self, url: str) -> bool:
+        return self.repeats < self.most_repeats or self.balance[keys_of(url)] > 0
+
+    def offer(self, url: str) -> None:
+        if url not in self.offered:
+            self.offered.add(url)
+            self.waiting.append(url)
+
+    def admit(self) -> Iterator[str]:
+        """Yield the waiting members to request now: few enough that the rest can be spared."""
+        while self.waiting and len(self.under_way) < max(8, self.most_repeats - self.repeats):
+            url = self.waiting.popleft()
+            if self.wants(url):
+                self.under_way.add(url)
+                yield url
+            else:
+                self.declined.append(url)
+
+
+# == Answers =======================================================================================
+
+
+class Pending(Exception):
+    """An answer has been asked for and is not in yet. Whoever needs it starts again when it is."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+
+
+class Answers:
+    """The answer to each job so far, from this run or from the store."""
+
+    def __init__(self, setup: Setup, store: Store | None) -> None:
+        self.options, self.store = setup.options, store
+        self.scheduler = Scheduler(setup.access)
+        self.responses: dict[str, Response] = {}
+        self.pending: set[str] = set()
+        self.doubted: set[str] = set()
+        self.room = self.options.max_urls
+        self.overflowed = False
+
+    def get(self, job: Job, internal: bool) -> Response:
+        """Return the answer to a job, or ask for it and raise Pending."""
+        known = self.responses.get(job.key)
+        if known and known.answers(job):
+            return known
+        if job.key in self.pending:
+            raise Pending(job.key)
+        is_counted = not (known or job.is_test)
+        if is_counted and self.room <= 0:
+            self.overflowed = True
+            raise Pending(job.key)
+        may_be_cached = not internal and job.key not in self.doubted
+        recalled = self.store.recall(job, may_be_cached) if self.store else job
+        # What a resumed run replays is free, so that the same limit lets it go further.
+        if is_counted and (isinstance(recalled, Job) or not self.options.resume):
+            self.room -= 1
+        if isinstance(recalled, Response):
+            self.responses[job.key] = recalled
+            return recalled
+        self.pending.add(job.key)
+        self.scheduler.add(recalled, internal)
+        raise Pending(job.key)
+
+    def doubt(self, keys: Iterable[str]) -> None:
+        """Have these cached answers asked for anew."""
+        for key in set(keys) - self.doubted:
+            self.doubted.add(key)
+            del self.responses[key]
+
+    def arrivals(self) -> Iterator[tuple[str, Response]]:
+        """File the new answers, and yield them with their keys."""
+        for job, answer in drained(self.scheduler.finished):
+            response = self.store.remember(job, answer) if self.store else answer
+            self.pending.remove(job.key)
+            self.responses[job.key] = response
+            yield job.key, response
+
+
+# == Navigation ====================================================================================
+
+# A link is followed hop by hop through the answers that are known, until its end or until one is
+# Pending. Each hop passes the same gate, and may first need its site's robots.txt and the probe
+# for a name that cannot exist. Those are followed in just the same way.
+
+# What is known of a marked link without asking.
+MARKED_ANSWERS = {
+    Mark.MALFORMED: Response(error="bad-url"),
+    Mark.UNROOTED: Response(error="ignored"),
+    Mark.OUTSIDE: Response(404, detail="outside the repository"),
+    Mark.TEMPLATE: Response(error="template"),
+    Mark.UNBUILT: Response(error="unbuilt"),
+}
+
+
+class Role:
+    """Why a URL is visited. Roles only add up and depths only shrink, so the order in which
+    answers come cannot change the outcome.
+    """
+
+    START = "a target names it"
+    LISTED = "a sitemap lists it"
+    SITEMAP = "it is expected to be a sitemap"
+    SHEET = "a page loads it as a stylesheet"
+    ASSET = "a page loads it as a script, a style or an image"
+    ANCHORED = "a link to it has a fragment"
+    FROM_INSIDE = "an internal page links to it"
+
+
+@functools.cache
+def with_role(roles: frozenset[str], role: str) -> frozenset[str]:
+    """A million visits share a dozen sets."""
+    return roles | {role}
 
 
 class Chain(NamedTuple):
@@ -4749,43 +5695,241 @@ class Chain(NamedTuple):
     response: Response  # At the end.
     redirects: Sequence[Redirect] = ()
     cached: Sequence[str] = ()  # The keys of the hops that only an earlier run has asked.
-    skipped: str | None = None  # Why the end was not requested.
-    keeps_fragment: bool = True  # A Location with a fragment of its own replaces the link's.
+    fragment: str | None = None  # A Location's own, which replaces the link's.
 
 
-class Result:
-    """The verdict on one link, with the fields of the JSON report."""
+class Verdict(NamedTuple):
+    verdict: str
+    reason: str | None
 
-    __slots__ = (
-        "_locate", "_sources", "depth", "detail", "fails", "hint", "internal", "link", "new",
-        "reason", "redirects", "since", "start", "status", "url", "verdict",
-    )  # fmt: skip
 
-    def __init__(self, link: str, url: str, verdict: str, reason: str | None, chain: Chain) -> None:
-        self.link, self.url, self.verdict, self.reason = link, url, verdict, reason
-        self.status, self.detail = chain.response.status, chain.response.detail or None
-        self.redirects = chain.redirects
-        self.internal = self.start = self.fails = False
-        self.depth = 0
-        self.hint: str | None = None
-        self.new: bool | None = None
-        self.since: str | None = None
-        self._sources: list[Source] | None = None
-        self._locate: Callable[[], None] | None = None
+class Visit:
+    """A URL that is linked to, and what the crawl has made of it so far."""
+
+    __slots__ = "chain", "depth", "is_queued", "roles", "url", "verdict"
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.depth = FAR
+        self.roles: frozenset[str] = frozenset()
+        self.is_queued = False  # It is going to be looked at again in any case.
+        self.chain: Chain | None = None
+        self.verdict: Verdict | None = None
+
+
+# Given the URL of a hop, returns the job to ask for it, or the reason for not asking.
+Planner = Callable[[str], Union[Job, str]]
+
+
+class Navigator:
+    def __init__(self, setup: Setup, scope: Scope, answers: Answers) -> None:
+        self.options, self.cookies, self.mirror = setup.options, setup.access.cookies, setup.mirror
+        self.scope, self.answers = scope, answers
+        self.robots: dict[str, Robots] = {}  # By origin.
+        self.robots_failure: str | None = None
+        self.probes: dict[str, Chain | None] = {}  # By site.
+        self.probe_name = f"linkcheck-probe-{os.urandom(6).hex()}"
+
+    def follow(self, url: str, plan: Planner, is_start: bool = False, once: bool = False) -> Chain:
+        """Return where a URL leads. With `once`, a redirect is the end."""
+        redirects: list[Redirect] = []
+        keys: list[str] = []
+        cached: list[str] = []
+        cookies: list[Cookie] = []
+        fragment = None
+        while True:
+            job = plan(url)
+            if isinstance(job, str) or mark_of(url):
+                answer = Response(error=job) if isinstance(job, str) else MARKED_ANSWERS[url[0]]
+                break
+            job = self.with_cookies(job, cookies)
+            if job.key in keys or len(redirects) > self.options.max_redirects:
+                detail = "" if job.key in keys else "more hops than --max-redirects"
+                answer = Response(error="redirect-loop", detail=detail)
+                break
+            answer = self.answers.get(job, is_start or self.scope.is_internal(url))
+            keys.append(job.key)
+            if answer.cached:
+                cached.append(job.key)
+            is_redirect = answer.status in REDIRECTS  # Else the disk serves another file for it.
+            if not answer.location or (is_redirect and once):
+                break
+            cookies += cookies_set(answer.cookies, url)
+            url, mark, own_fragment = answer.location.partition("#")
+            fragment = own_fragment if mark else fragment
+            if is_redirect and answer.status:
+                redirects.append(Redirect(answer.status, url))
+        return Chain(url, answer, redirects or (), cached or (), fragment)
+
+    def with_cookies(self, job: Job, of_chain: list[Cookie]) -> Job:
+        cookie = self.cookies.header_for(job.url, of_chain) if is_web(job.url) else ""
+        if of_chain and cookie != self.cookies.header_for(job.url):
+            # With a new cookie, the same URL is a new question and no loop.
+            return job._replace(key=f"{job.key}\n{cookie}", cookie=cookie)
+        return job._replace(cookie=cookie) if cookie else job
+
+    # Links
+
+    def follow_link(self, visit: Visit) -> Chain:
+        plan = functools.partial(self.plan_hop, visit)
+        return self.follow(visit.url, plan, Role.START in visit.roles, self.options.no_redirects)
+
+    def follow_sitemap(self, url: str) -> Chain:
+        def plan(hop: str) -> Job | str:
+            return self.bars(hop) or Job(hop, hop, READ_SITEMAP)
+
+        return self.follow(url, plan)
+
+    def bars(self, url: str) -> str | None:
+        """Return why a URL that we look for ourselves is not to be requested."""
+        reason = self.scope.skip_reason(url, is_link=False)
+        if not reason and self.scope.obeys_robots(url):
+            return None if self.robots_of(origin_of(url)).allows(url) else "robots"
+        return reason
+
+    def plan_hop(self, visit: Visit, url: str) -> Job | str:
+        scope, is_start = self.scope, Role.START in visit.roles
+        if is_start and (is_web(url) or is_file(url)):  # It may lead to a site that has moved.
+            reason = None if url == visit.url else scope.forbids(url)
+        else:
+            reason = scope.skip_reason(url, is_link=Role.SITEMAP not in visit.roles)
+        if reason:
+            return reason
+        if not is_web(url):
+            return Job(url, url, self.read_level(visit, url))
+        internal, may_read = scope.is_internal(url), self.robots_allow(visit, url)
+        if not may_read and (internal or Role.FROM_INSIDE not in visit.roles):
+            return "robots"
+        read = self.read_level(visit, url) if may_read else READ_NOTHING
+        survey = is_start or (internal and self.catch_all(url) is not None)
+        read = max(read, READ_PAGE) if survey else read
+        save = bool(self.mirror) and (is_start or (internal and scope.is_within(url)))
+        method = "HEAD" if self.options.method == "head" and not (read or save) else "GET"
+        return Job(url, url, read, survey, method, save)
+
+    def read_level(self, visit: Visit, url: str) -> int:
+        roles = visit.roles
+        if Role.START in roles or Role.SITEMAP in roles:
+            return READ_SITEMAP
+        wanted = (
+            self.scope.follows(url, visit.depth)
+            or (Role.ANCHORED in roles and self.scope.checks_anchors(url))
+            or Role.SHEET in roles
+            or Role.LISTED in roles
+        )
+        return READ_PAGE if wanted and not is_trap(url) else READ_NOTHING
+
+    # robots.txt
+
+    def robots_allow(self, visit: Visit, url: str) -> bool:
+        """A start URL is always allowed, but waits to learn the Crawl-delay."""
+        if not self.scope.obeys_robots(url, Role.LISTED in visit.roles):
+            return True
+        return self.robots_of(origin_of(url)).allows(url) or Role.START in visit.roles
+
+    def follow_robots(self, origin: str) -> Chain:
+        def plan(url: str) -> Job | str:
+            reason = url != origin + "/robots.txt" and self.scope.skip_reason(url, is_link=False)
+            return reason or Job(f"robots {url}", url, READ_TEXT)
+
+        return self.follow(origin + "/robots.txt", plan)
+
+    def robots_of(self, origin: str) -> Robots:
+        """By RFC 9309, a robots.txt that cannot be had for a failure forbids everything."""
+        if origin not in self.robots:
+            response = self.follow_robots(origin).response
+            text = response.page.text if response.page else ""
+            if is_trouble(response) and response.error != "redirect-loop":
+                text = "User-agent: *\nDisallow: /"
+                if self.scope.is_internal(origin + "/"):
+                    outcome = response.status or response.error
+                    self.robots_failure = (
+                        f"{origin}/robots.txt gave {outcome}, which forbids the whole site"
+                    )
+            agent = dict(self.options.header).get("User-Agent", self.options.user_agent)
+            self.robots[origin] = Robots(text, agent)
+            self.answers.scheduler.slow_down(origin + "/", self.robots[origin].delay)
+        return self.robots[origin]
+
+    # Tests of the site
+
+    def follow_test(self, url: str, name: str) -> Chain:
+        """Ask for a page afresh, outside the crawl. Tests with different names share no answer."""
+
+        def plan(hop: str) -> Job | str:
+            reason = None if hop in self.answers.responses else self.bars(hop)
+            return reason or Job(f"{name} {hop}", hop, READ_PAGE, survey=True, is_test=True)
+
+        return self.follow(url, plan)
+
+    def catch_all(self, url: str) -> Chain | None:
+        """Return the page that an internal site gives for any name, if it has one."""
+        site = site_of(url)
+        if site not in self.probes:
+            directory = self.scope.start_directories.get(site) or origin_of(url) + "/"
+            probe = directory + self.probe_name
+            chain = self.follow_test(probe, "probe")
+            is_page = chain.response.page and not ends_at_sign_in(probe, chain)
+            self.probes[site] = chain if is_page else None
+        return self.probes[site]
+
+
+def is_trouble(response: Response) -> bool:
+    """Say whether a request failed without telling whether the URL exists."""
+    if response.error:
+        return REASONS[response.error].verdict != "skipped"
+    return (response.status or 0) >= 500 or response.status == 429
+
+
+def ends_at_sign_in(link: str, chain: Chain) -> bool:
+    """A chain that passes a sign-in address and comes back to where it was has signed in."""
+    if not chain.redirects or signs_in(link):
+        return False
+    urls = [link, *(hop.url for hop in chain.redirects)]
+    paths = list(map(segments_of, urls))
+    for n, url in enumerate(urls):
+        if signs_in(url) or any(map(says_sign_in, set(paths[n]).difference(paths[0]))):
+            came_back = paths[-1] in paths[:n] and not signs_in(chain.end)
+            return not came_back or bool(chain.response.error)
+    return False
+
+
+# == Verdicts ======================================================================================
+
+OK = Verdict("ok", None)
+
+
+class Result(NamedTuple):
+    """The verdict on one link, with the fields of the JSON report. Later steps make new ones."""
+
+    link: str  # As the crawl spells it.
+    url: str  # As it is shown.
+    verdict: str
+    reason: str | None
+    status: int | None
+    detail: str | None
+    redirects: Sequence[Redirect]
+    moved_to: str | None  # The address to use instead, after a permanent redirect.
+    internal: bool
+    start: bool
+    depth: int
+    fails: bool
+    locate: Callable[[str], list[Source]]
+    own_sources: list[Source] | None = None  # Where only some of the occurrences are at fault.
+    hint: str | None = None
+    fix: str | None = None  # The link that the hint stands for.
+    new: bool | None = None
+    since: str | None = None
 
     def __repr__(self) -> str:
         return f"<Result {self.verdict} {self.label} {self.url}>"
 
+    def __hash__(self) -> int:
+        return hash(self.link)
+
     @property
     def sources(self) -> list[Source]:
-        """Every occurrence. Those of sound links are unpacked when one is first asked for."""
-        if self._sources is None and self._locate:
-            self._locate()
-        return self._sources or []
-
-    @sources.setter
-    def sources(self, sources: list[Source]) -> None:
-        self._sources = sources
+        return self.locate(self.link) if self.own_sources is None else self.own_sources
 
     @property
     def is_problem(self) -> bool:
@@ -4797,46 +5941,86 @@ class Result:
         return self.fails or self.is_problem
 
     @property
-    def has_moved(self) -> bool:
-        first = self.redirects[0].status if self.redirects else self.status
-        return self.verdict == "ok" and first in (301, 308)
-
-    @property
     def label(self) -> str:
-        """The status, or the reason where a status is missing or beside the point."""
-        telling = self.reason in (None, "status", "refused", "rate-limit")
-        return str(self.status if self.status and telling else self.reason)
+        """The status, or the reason where a status is missing or would look better than it is."""
+        status = self.status or 0
+        is_telling = self.reason is None or (status >= 400 and self.reason in TOLD_BY_STATUS)
+        return str(status if is_telling else self.reason)
+
+    def judged(self, verdict: str, reason: str, fail_on: str) -> Result:
+        """Return this result with another verdict."""
+        failing = fails(verdict, self.status, False, fail_on)
+        return self._replace(verdict=verdict, reason=reason, fails=failing, moved_to=None)
 
 
-def ends_at_sign_in(link: str, chain: Chain) -> bool:
-    """A chain that passes a sign-in address and comes back to where it was has signed in."""
-    if not chain.redirects:
-        return False
-    paths = [segments_of(url) for url in (link, *(hop.url for hop in chain.redirects))]
-    if paths[0] and says_sign_in(paths[0][-1]):
-        return False
-    for n, path in enumerate(paths):
-        if any(map(says_sign_in, set(path).difference(paths[0]))):
-            return paths[-1] not in paths[:n] or bool(chain.response.error)
-    return False
+TOLD_BY_STATUS = "status", "refused", "rate-limit"
 
 
-def judge(link: str, chain: Chain, scope: Scope) -> tuple[str, str | None]:
-    """Return the verdict and its reason."""
-    status, error = chain.response.status or 0, chain.response.error
-    if ends_at_sign_in(link, chain) and error in (None, "redirect-loop") and status < 404:
-        return "unverified", "login"
-    if chain.skipped:
-        return "skipped", chain.skipped
+@functools.cache
+def verdict_for(reason: str) -> Verdict:
+    return Verdict(REASONS[reason].verdict, reason)
+
+
+def judge(link: str, chain: Chain, scope: Scope) -> Verdict:
+    """Judge a link by its last answer."""
+    response = chain.response
+    status, error = response.status or 0, response.error
+    is_fault = error not in (None, "redirect-loop") and is_trouble(response)
+    if chain.redirects and status < 404 and not is_fault and ends_at_sign_in(link, chain):
+        return verdict_for("login")
+    if status >= 400 and scope.access.options_for(origin_of(chain.end)).accepts(status):
+        return OK
     if error:
-        return "unverified" if error in UNVERIFIED_ERRORS else "broken", error
-    if status < 400 or scope.access.options_for(origin_of(chain.end)).accepts(status):
-        return "ok", None
-    if status == 429:
-        return "unverified", "rate-limit"
+        return verdict_for(error)
+    if status < 400:
+        return OK
+    if status == 429 or (status == 503 and response.retry_after):
+        return verdict_for("rate-limit")
     if status in (401, 403, 999) and not scope.is_internal(chain.end):
-        return "unverified", "refused"
-    return "broken", "status"
+        return verdict_for("refused")
+    return verdict_for("status")
+
+
+def judge_against_probe(visit: Visit, chain: Chain, probe: Chain, probe_name: str) -> Verdict:
+    """Judge a page on a site that gives a page for any name."""
+    page, stand_in = chain.response.page, probe.response.page
+    if not (page and stand_in) or set(page.fingerprints).isdisjoint(stand_in.fingerprints):
+        return OK
+    is_redirected = probe_name not in probe.end.partition("?")[0]
+    if is_redirected and page_name(visit.url) == page_name(chain.end):  # It is that page's address.
+        return OK
+    address = probe.end.partition("?")[0] if is_redirected else ""
+    is_error = Trait.ERROR in stand_in.traits or compiled(SAYS_ERROR).search(path_of(address))
+    is_home = Role.START in visit.roles or not page_name(visit.url)
+    if is_error or (not is_home and (Role.ASSET in visit.roles or is_asset(visit.url))):
+        return verdict_for("soft-404")
+    return OK if is_home else Verdict("unverified", "soft-404")
+
+
+def page_name(url: str) -> str:
+    """Return a path without the parts in which the addresses of one page differ."""
+    return compiled(r"(?:/index)?\.(?:html?|php)$|/$").sub("", path_of(url).partition("?")[0])
+
+
+def moved_to(chain: Chain) -> str | None:
+    """Return where the permanent redirects at the head of a chain lead."""
+    if not chain.redirects:
+        return chain.response.location if chain.response.status in (301, 308) else None
+    permanent = list(itertools.takewhile(lambda hop: hop.status in (301, 308), chain.redirects))
+    fragment = f"#{chain.fragment}" if chain.fragment and permanent == chain.redirects else ""
+    return permanent[-1].url + fragment if permanent else None
+
+
+def fails(verdict: str, status: int | None, has_moved: bool, level: str) -> bool:
+    if verdict == "broken":
+        threshold = "broken" if status else "network"
+    elif verdict == "unverified":
+        threshold = "unverified"
+    elif has_moved:
+        threshold = "redirect"
+    else:
+        return False
+    return FAIL_LEVELS.index(level) >= FAIL_LEVELS.index(threshold)
 
 
 def needs_target(fragment: str) -> bool:
@@ -4856,600 +6040,782 @@ def lacks_anchor(page: Page, fragment: str) -> bool:
     return page.anchors.isdisjoint(spellings)
 
 
-def fails(result: Result, level: str) -> bool:
-    if result.verdict == "broken":
-        threshold = "broken" if result.status else "network"
-    elif result.verdict == "unverified" or result.has_moved:
-        threshold = "unverified" if result.is_problem else "redirect"
-    else:
-        return False
-    return FAIL_LEVELS.index(level) >= FAIL_LEVELS.index(threshold)
+def result_of(
+    visit: Visit,
+    link: str,
+    verdict: Verdict,
+    scope: Scope,
+    display: Display,
+    locate: Callable[[str], list[Source]],
+) -> Result:
+    """Make the result for a visit's URL, or for a link to one of its anchors."""
+    chain = visit.chain
+    assert chain
+    status = chain.response.status
+    new_address = moved_to(chain) if verdict is OK else None
+    return Result(
+        link,
+        display.link(link),
+        verdict.verdict,
+        verdict.reason,
+        status,
+        chain.response.detail or None,
+        chain.redirects and [Redirect(code, display.link(url)) for code, url in chain.redirects],
+        new_address and display.link(new_address),
+        scope.is_internal(visit.url),
+        Role.START in visit.roles and link == visit.url,
+        visit.depth,
+        fails(verdict.verdict, status, bool(new_address), scope.options.fail_on),
+        locate,
+    )
 
 
 # == Crawl =========================================================================================
 
-# Why a URL is visited. Roles only add up and depths only shrink, so order cannot change the end.
-START = 1
-LISTED = 2  # By a sitemap.
-SITEMAP = 4
-SHEET = 8
-ANCHORED = 16  # A link to it has a fragment.
-VOUCHED = 32  # An internal page links to it, so it is checked whatever its host's robots.txt says.
-ROBOTS = 64
-GUESS = 128  # A sitemap's usual address, which nothing has linked to.
+# One thread owns all the state of a run, and workers only answer jobs. The Crawler takes each URL
+# from a link to a Chain and a verdict, and takes the links of the pages that it may follow. The
+# Driver gives it its answers, and leads it through the phases of a run.
 
 TICK = 0.1
-UNASKED, BAD_URL = Response(), Response(error="bad-url")
 
 
 class Watcher:
     """Is told how a crawl goes, and can stop it."""
 
     interrupted = False
+    wants_sound_links = False
 
     def found(self, result: Result) -> None:
-        pass
+        """Hear of a link as soon as it is judged. Only the report has its places."""
 
     def tick(self, done: int, queued: int) -> None:
         pass
 
 
-class Visit:
-    """A URL that is linked to, and what the crawl has made of it so far."""
+class Anchors:
+    """The links with a fragment. One is missing if it is used and its page does not define it."""
 
-    __slots__ = "chain", "depth", "fragments", "page", "result", "roles", "under_way", "url"
-
-    def __init__(self, url: str, depth: int = FAR, roles: int = 0) -> None:
-        self.url, self.depth, self.roles = url, depth, roles
-        self.under_way = False  # It is going to be looked at again in any case.
-        self.fragments: list[str] = []  # Waiting for `page`, which defines their anchors.
-        self.page: Page | None = None
-        self.chain: Chain | None = None
-        self.result: Result | None = None
-
-
-class Requests:
-    """The answers so far, and which visits wait for which."""
-
-    def __init__(self, setup: Setup, store: Store | None) -> None:
-        self.options, self.store, self.scheduler = setup.options, store, Scheduler(setup.access)
-        self.responses: dict[str, Response] = {}
-        self.waiting: dict[str, list[Visit]] = {}
-        self.pending: set[str] = set()
-        self.doubted: set[str] = set()
-        self.room, self.overflowed = self.options.max_urls, False
-
-    def answer(self, job: Job, visit: Visit, external: bool) -> Response | None:
-        """Return the answer to a job if it is known. Otherwise the visit is woken when it is."""
-        known = self.responses.get(job.key)
-        if known and known.covers >= job.read:
-            return known
-        if job.key not in self.pending:
-            if not known and self.room <= 0:
-                self.overflowed = True
-                return None
-            may_be_cached = external and job.key not in self.doubted
-            recalled = self.store.recall(job, may_be_cached) if self.store else job
-            # What a resumed run replays is free, so that the same limit lets it go further.
-            if not known and (isinstance(recalled, Job) or not self.options.resume):
-                self.room -= 1
-            if isinstance(recalled, Response):
-                self.responses[job.key] = recalled
-                return recalled
-            self.pending.add(job.key)
-            self.scheduler.add(recalled)
-        self.waiting.setdefault(job.key, []).append(visit)
-        return None
-
-    def doubt(self, keys: Iterable[str]) -> None:
-        """Have these cached answers asked for anew."""
-        for key in set(keys) - self.doubted:
-            self.doubted.add(key)
-            del self.responses[key]
-
-    def arrivals(self) -> Iterator[Visit]:
-        """File the new answers, and yield the visits that waited for them."""
-        for job, answer in drained(self.scheduler.finished):
-            response = self.store.remember(job, answer) if self.store else answer
-            self.pending.remove(job.key)
-            self.responses[job.key] = response
-            # Reading this body later may fail, and then those who did not need it must hear too.
-            yield from self.waiting.pop(job.key) if response.is_final else self.waiting[job.key]
-
-
-class Navigator:
-    """Follows a link's redirects through the known answers, and asks for the first unknown."""
-
-    def __init__(self, setup: Setup, scope: Scope, requests: Requests) -> None:
-        self.options, self.cookies, self.mirror = setup.options, setup.access.cookies, setup.mirror
-        self.scope, self.requests = scope, requests
-        self.robots: dict[str, Robots] = {}
-        self.awaiting_robots: dict[str, list[Visit]] = {}
-        self.errands: list[Visit] = []
-        self.barred: str | None = None
-
-    def walk(self, visit: Visit) -> Chain | None:
-        """Return None for a visit that has to wait."""
-        url, keeps_fragment = visit.url, True
-        redirects: list[Redirect] = []
-        keys: list[str] = []
-        cookies: list[Cookie] = []
-        cached: tuple[str, ...] = ()
-        while True:
-            skipped = self.skip_reason(visit, url)
-            allowed = bool(skipped) or self.robots_allow(visit, url)
-            if allowed is None:
-                return None
-            if not allowed and (self.scope.is_internal(url) or not visit.roles & VOUCHED):
-                skipped = "robots"
-            if skipped or url.startswith(Mark.MALFORMED):
-                return Chain(url, UNASKED if skipped else BAD_URL, redirects or (), cached, skipped)
-            job = self.job_for(visit, url, cookies, allowed)
-            if job.key in keys or len(redirects) > self.options.max_redirects:
-                detail = "" if job.key in keys else "more hops than --max-redirects"
-                return Chain(url, Response(error="redirect-loop", detail=detail), redirects, cached)
-            external = not (visit.roles & START or self.scope.is_internal(url))
-            if not (answer := self.requests.answer(job, visit, external)):
-                return None
-            keys.append(job.key)
-            cached += (job.key,) if answer.cached else ()
-            redirected = answer.status in REDIRECTS
-            if not answer.location or (redirected and self.ends_redirects(visit)):
-                answer = answer if allowed else answer._replace(page=None, covers=READ_ROBOTS)
-                return Chain(url, answer, redirects or (), cached, None, keeps_fragment)
-            cookies += cookies_set(answer.cookies, url)
-            url, mark, _ = answer.location.partition("#")
-            keeps_fragment &= not mark
-            if redirected and answer.status:
-                redirects.append(Redirect(answer.status, url.removeprefix(Mark.MALFORMED)))
-
-    def ends_redirects(self, visit: Visit) -> bool:
-        return self.options.no_redirects and not visit.roles & ROBOTS
-
-    def skip_reason(self, visit: Visit, url: str) -> str | None:
-        if visit.roles & (START | ROBOTS) and url == visit.url:
-            return None
-        if visit.roles & START and url.startswith((*WEB, "/")):  # The site may have moved house.
-            if self.scope.is_excluded(url):
-                return "excluded"
-            return "action" if self.scope.is_action(url) else None
-        return self.scope.skip_reason(url, sought=bool(visit.roles & (ROBOTS | SITEMAP)))
-
-    def robots_allow(self, visit: Visit, url: str) -> bool | None:
-        if visit.roles & ROBOTS or not self.scope.obeys_robots(url, bool(visit.roles & LISTED)):
-            return True
-        if robots := self.robots.get(origin_of(url)):
-            return bool(visit.roles & START) or robots.allows(url)  # A start only keeps the pace.
-        self.seek_robots(origin_of(url)).append(visit)
-        return None
-
-    def seek_robots(self, origin: str) -> list[Visit]:
-        if origin not in self.awaiting_robots:
-            self.errands.append(Visit(origin + "/robots.txt", 0, ROBOTS))
-        return self.awaiting_robots.setdefault(origin, [])
-
-    def learn_robots(self, url: str, response: Response) -> list[Visit]:
-        """Take in a robots.txt, and return the visits that waited for it."""
-        # A server in trouble forbids everything. One that cannot be reached has dead links.
-        troubled = (response.status or 0) >= 500 or response.status == 429
-        text = "User-agent: *\nDisallow: /" if troubled else ""
-        if troubled and self.scope.obeys_robots(url) and self.scope.is_internal(url):
-            self.barred = f"{url} gave {response.status}, which forbids the whole site"
-        agent = dict(self.options.header).get("User-Agent", self.options.user_agent)
-        robots = Robots(response.page.rules if response.page else text, agent)
-        self.robots[origin_of(url)] = robots
-        if self.scope.obeys_robots(url, listed=True):
-            self.requests.scheduler.slow_down(url, robots.delay)
-        return self.awaiting_robots.pop(origin_of(url))
-
-    def job_for(self, visit: Visit, url: str, cookies: list[Cookie], may_read: bool) -> Job:
-        roles, scope = visit.roles, self.scope
-        read = self.read_level(visit, url) if may_read else READ_NOTHING
-        key = f"robots {url}" if roles & ROBOTS else url
-        cookie = self.cookies.header_for(url, cookies)
-        if cookies and cookie != self.cookies.header_for(url):
-            key += "\n" + cookie  # With a new cookie, the same URL is a new question and no loop.
-        save = bool(self.mirror) and is_web(url) and not roles & ROBOTS
-        save = save and bool(roles & START or (scope.is_internal(url) and scope.is_within(url)))
-        head = self.options.method == "head" and not (read or save) and is_web(url)
-        return Job(key, url, read, "HEAD" if head else "GET", save, cookie)
-
-    def read_level(self, visit: Visit, url: str) -> int:
-        roles = visit.roles
-        if roles & (ROBOTS | START | SITEMAP):
-            return READ_ROBOTS if roles & ROBOTS else READ_SITEMAP
-        followed = self.scope.follows(url, visit.depth)
-        anchored = roles & ANCHORED and self.scope.checks_anchors(url)
-        wanted = followed or anchored or roles & (SHEET | LISTED)
-        return READ_PAGE if wanted and not is_trap(url) else READ_NOTHING
+    def __init__(self) -> None:
+        self.waiting: dict[str, list[str]] = {}  # The links that wait for each URL's page.
+        self.pages: dict[str, Page] = {}  # By the URL that leads there.
+        self.missing: dict[str, tuple[Verdict, Page]] = {}
+        self.forwarded: set[tuple[str, str]] = set()  # Links, and stubs that they have passed.
 
 
 class Crawler:
-    """Owns all the state of a run. Workers only answer jobs."""
-
     def __init__(
-        self, setup: Setup, store: Store | None, watcher: Watcher, log: logging.Logger
+        self,
+        setup: Setup,
+        answers: Answers,
+        display: Display,
+        watcher: Watcher,
+        log: logging.Logger,
     ) -> None:
-        self.setup, self.options, self.shown = setup, setup.options, setup.tree.shown
-        self.store, self.watcher, self.log = store, watcher, log
-        self.scope, self.requests = Scope(setup), Requests(setup, store)
-        self.navigator = Navigator(setup, self.scope, self.requests)
+        self.options, self.answers, self.display = setup.options, answers, display
+        self.watcher, self.log = watcher, log
+        self.scope = Scope(setup)
+        self.navigator = Navigator(setup, self.scope, answers)
+        self.anchors = Anchors()
         self.visits: dict[str, Visit] = {}
         self.todo: deque[Visit] = deque()
-        # The least depth of each link, fragment and all, on internal pages and on others.
-        self.depths_at_home: dict[str, int] = {}
-        self.depths_abroad: dict[str, int] = {}
+        self.waiting: dict[str, list[Visit]] = {}  # For the answer with each key.
+        self.too_deep: dict[Visit, None] = {}  # They wait until no shorter route can turn up.
         self.pages: dict[str, Page] = {}  # Those whose links were taken.
         self.page_depths: dict[str, int] = {}
-        self.missing_anchors: dict[str, Result] = {}
-        # Start URLs decide what is internal, so their pages wait until the last has settled.
-        self.unsettled_starts: set[Visit] = set()
-        self.held: list[Visit] = []
-        # These wait until no shorter route can turn up, which would make them pages to read.
-        self.too_deep: dict[Visit, None] = {}
-        self.sitemap_origins: set[str] = set()
-        self.missing_sitemaps: list[str] = []
-        self.stopped: str | None = None
+        # The least depth of each link, fragment and all, by whether an internal page has it.
+        self.link_depths: dict[bool, dict[str, int]] = {True: {}, False: {}}
+        # The links that only a family or a nofollow page has, with their depths, by URL.
+        self.held: dict[str, dict[str, int]] = {}
+        self.families: dict[str, Family] = {}
+        self.nofollow_sites: set[str] = set()  # Their start pages are marked, as on staging.
 
-    def run(self, targets: Targets, crew: Crew) -> None:
-        self.add_starts(targets)
-        scheduler, began = self.requests.scheduler, time.monotonic()
-        next_tick = began + TICK
-        while True:
-            self.advance_some()
-            if not (self.todo or self.requests.pending):
-                self.todo += self.too_deep
-                self.too_deep.clear()
-            crew.consider_hiring(len(self.requests.pending))
-            for batch in scheduler.due_batches():
-                crew.submit(batch)
-            if not (self.todo or self.requests.pending) or self.must_stop(began):
-                break
-            busy = self.todo or scheduler.finished
-            timeout = 0 if busy else min(TICK, scheduler.seconds_to_next_timer())
-            for batch, progress in crew.collect(timeout):
-                self.log_requests(batch, progress)
-                scheduler.take(batch, progress)
-            self.todo += self.requests.arrivals()
-            if time.monotonic() > next_tick:
-                next_tick = time.monotonic() + TICK
-                self.tick(crew)
-        if self.requests.overflowed and not self.stopped:
-            self.stopped = f"stopped at {self.options.max_urls:,} URLs, the --max-urls"
+    # From a link to a visit
 
-    def log_requests(self, batch: Batch, progress: Progress) -> None:
-        for key, response in progress.answers:
-            if response and self.options.verbose > 1:
-                job, outcome = batch.jobs[key], response.status or response.error
-                self.log.debug("%s %s: %s", job.method, self.shown(job.url), outcome)
-
-    def must_stop(self, began: float) -> bool:
-        if self.watcher.interrupted:
-            self.stopped = "interrupted"
-        elif 0 < self.options.max_time < time.monotonic() - began:
-            self.stopped = f"stopped after {self.options.max_time:g} seconds, the --max-time"
-        return bool(self.stopped)
-
-    def tick(self, crew: Crew) -> None:
-        crew.unblock_overdue()
-        if self.store:
-            self.store.commit_now_and_then()
-        self.watcher.tick(len(self.requests.responses), len(self.requests.pending))
-
-    def add_starts(self, targets: Targets) -> None:
-        for link in targets.links:
-            self.add(link, 0, START)
-        self.unsettled_starts = set(self.visits.values())
-        tree = self.setup.tree
-        for link in tree.start_files():
-            chosen = self.scope.is_within(link) and not self.scope.is_excluded(link)
-            self.add(link, 0, VOUCHED | START if chosen or link in tree.targets else VOUCHED)
-        if not any(visit.roles & START for visit in self.visits.values()):
-            raise UsageError("nothing to check: every file is excluded")
-        if self.options.sitemap:
-            self.todo += [
-                Visit(top + "sitemap.xml", 0, SITEMAP | GUESS) for top in tree.directories
-            ]
-
-    def add(self, link: str, depth: int, roles: int) -> None:
+    def add(self, link: str, depth: int, role: str | None) -> None:
         url, _, fragment = link.partition("#")
         visit = self.visits.get(url) or self.visits.setdefault(url, Visit(url))
-        if visit.page:
-            if fragment and fragment not in visit.page.anchors:
-                self.check_anchor(visit, fragment)
-        elif fragment and (visit.roles & ANCHORED or needs_target(fragment)):
-            visit.fragments.append(fragment)
-            roles |= ANCHORED
-        if depth < visit.depth or roles & ~visit.roles:
-            visit.depth, visit.roles = min(depth, visit.depth), visit.roles | roles
-            if visit.depth > self.scope.deepest and not visit.roles & SHEET:
-                self.too_deep[visit] = None
-            elif not visit.under_way:
-                visit.under_way = True
-                self.todo.append(visit)
+        if fragment:
+            page = self.anchors.pages.get(url)
+            if not (page and fragment in page.anchors):
+                self.use_anchor(link, visit)
+        if depth < visit.depth or (role and role not in visit.roles):
+            visit.depth = min(depth, visit.depth)
+            visit.roles = with_role(visit.roles, role) if role else visit.roles
+            self.enqueue(visit)
 
-    def advance_some(self) -> None:
-        """Advance only so many visits at a time that the workers stay fed and Ctrl-C is heard."""
-        for visit in itertools.islice(drained(self.todo), 256):
-            chain = self.navigator.walk(visit)
-            self.todo += self.navigator.errands
-            self.navigator.errands.clear()
-            if chain and visit.roles & ROBOTS:
-                self.take_robots(visit.url, chain)
-            elif chain and visit.roles & GUESS:
-                self.take_guess(visit.url, chain)
-            elif chain:
-                self.settle(visit, chain)
+    def enqueue(self, visit: Visit) -> None:
+        if visit.depth > self.scope.deepest and Role.SHEET not in visit.roles:
+            self.too_deep[visit] = None
+        elif not visit.is_queued:
+            visit.is_queued = True
+            self.todo.append(visit)
 
-    def take_robots(self, url: str, chain: Chain) -> None:
-        self.todo += self.navigator.learn_robots(url, chain.response)
-        page, origin = chain.response.page, origin_of(url)
-        if origin in self.sitemap_origins:
-            if page and page.links:
-                self.expand(chain.end, page, 0)
+    def expand(self, url: str, page: Page, depth: int) -> None:
+        """Take the links of a page."""
+        is_first_sight = url not in self.pages
+        if is_first_sight and self.log.isEnabledFor(logging.INFO):
+            self.log.info("read %s (depth %d)", self.display.link(url), depth)
+        self.pages[url], self.page_depths[url] = page, depth
+        if page.kind in (*SITEMAP_KINDS, "text"):
+            for link in page.links:
+                self.link_depths[True][link] = 0
+                self.add(link, 0, Role.FROM_INSIDE)
+                self.add(link, 0, Role.LISTED if page.kind == "urlset" else Role.SITEMAP)
+            return
+        internal = self.scope.is_internal(url)
+        self.add_links(self.hold_back(url, page, depth + 1, is_first_sight), depth + 1, internal)
+        for links, role in (page.sheets, Role.SHEET), (page.assets, Role.ASSET):
+            for link in links:
+                if link.partition("#")[0] in self.visits:
+                    self.add(link, depth + 1, role)
+
+    def add_links(self, links: Iterable[str], depth: int, internal: bool) -> None:
+        depths, role = self.link_depths[internal], Role.FROM_INSIDE if internal else None
+        for link in links:
+            if depth < depths.get(link, FAR):
+                depths[link] = depth
+                self.add(link, depth, role)
+
+    # Links that may lead on without end
+
+    def hold_back(self, url: str, page: Page, depth: int, is_first_sight: bool) -> list[str]:
+        """Return the links of a page that are to be checked in any case."""
+        links = page.links
+        if not (is_web(url) and page.kind == "html"):
+            return links
+        if Trait.NOFOLLOW in page.traits and site_of(url) not in self.nofollow_sites:
+            barred = {link for link in links if "?" in link and self.scope.is_internal(link)}
+            self.hold(barred, depth)
+            links = [link for link in links if link not in barred]
+        if not is_family_member(url):
+            return links
+        name = family_of(url)
+        variants = {link for link in set(links) if family_of(link) == name}
+        if is_first_sight:
+            variants |= self.family(url).note_page(url, page.title, set(links) - variants)
+        self.hold(variants, depth)
+        for link in links:
+            if link in variants and (target := link.partition("#")[0]) in self.held:
+                self.family(target).offer(target)
+                self.admit(self.family(target))
+        return [link for link in links if link not in variants]
+
+    def family(self, url: str) -> Family:
+        name = family_of(url)
+        if name not in self.families:
+            self.families[name] = Family(name, self.options.max_variants)
+        return self.families[name]
+
+    def hold(self, links: Iterable[str], depth: int) -> None:
+        for link in links:
+            url = link.partition("#")[0]
+            if url in self.visits:
+                self.add_links([link], depth, self.scope.is_internal(url))
             else:
-                self.todo.append(Visit(origin + "/sitemap.xml", 0, SITEMAP | GUESS))
+                depths = self.held.setdefault(url, {})
+                depths[link] = min(depth, depths.get(link, FAR))
 
-    def take_guess(self, url: str, chain: Chain) -> None:
-        response = chain.response
-        troubled = response.error or (response.status or 0) >= 429
-        if troubled or (response.page and response.page.kind in SITEMAP_KINDS):
-            self.add(url, 0, SITEMAP | VOUCHED)
-        else:
-            self.missing_sitemaps.append(self.shown(url))
+    def release(self, url: str) -> None:
+        for link, depth in self.held.pop(url, {}).items():
+            self.add_links([link], depth, self.scope.is_internal(url))
 
-    def settle(self, visit: Visit, chain: Chain) -> None:
-        """Judge a visit whose chain is known, and go on from its page."""
-        if visit in self.unsettled_starts:
-            self.adopt_site(visit, chain)
-        visit.chain, visit.under_way = chain, False
-        verdict, reason = self.verdict_of(visit, chain)
-        if chain.cached and verdict in ("broken", "unverified"):
-            self.ask_again(visit, chain)
+    def admit(self, family: Family) -> None:
+        for url in family.admit():
+            visit = self.visits.get(url)
+            self.release(url)
+            if visit or self.visits[url] in self.too_deep:  # It will not make a page for this.
+                family.under_way.discard(url)
+
+    def readmit(self) -> None:
+        """Look again at the members that were declined. Pages like them may have proved news."""
+        for family in self.families.values():
+            family.waiting += family.declined
+            family.declined = []
+            self.admit(family)
+
+    def skip_held(self) -> None:
+        declined = {url for family in self.families.values() for url in family.declined}
+        offered = {url for family in self.families.values() for url in family.offered}
+        for url, depths in self.held.items():
+            self.link_depths[True].update(depths)
+            if url in self.visits:
+                continue
+            visit = self.visits[url] = Visit(url)
+            visit.depth = min(depths.values())
+            if url in declined or url not in offered:  # Else the run stopped before its turn.
+                reason = self.scope.skip_reason(url) or (
+                    "variant" if url in declined else "nofollow"
+                )
+                visit.chain, visit.verdict = Chain(url, Response(error=reason)), verdict_for(reason)
+
+    # From a visit to a verdict
+
+    def advance(self, step: Callable[[Visit], None]) -> None:
+        """Take only so many visits at a time that the workers stay fed and Ctrl-C is heard."""
+        for visit in itertools.islice(drained(self.todo), 256):
+            try:
+                step(visit)
+            except Pending as pending:
+                self.waiting.setdefault(pending.key, []).append(visit)
+
+    def take_arrivals(self) -> None:
+        for key, response in self.answers.arrivals():
+            self.todo += self.waiting.get(key, ())
+            # Reading this body later may fail, and then those who did not need it must hear too.
+            if response.covers == READ_TEXT:
+                self.waiting.pop(key, None)
+
+    def open_start(self, visit: Visit) -> None:
+        """Make internal the site that a start URL leads to. Its page waits for the other starts."""
+        chain = self.navigator.follow_link(visit)
+        verdict = judge(visit.url, chain, self.scope)
+        if verdict.verdict != "skipped" and verdict.reason != "login" and is_web(chain.end):
+            self.scope.adopt_site(chain.end)
+        if page := chain.response.page:
+            # Its links to itself must not lose the cookies that led to it.
+            self.answers.responses.setdefault(chain.end, chain.response)
+            if Trait.NOFOLLOW in page.traits:
+                self.nofollow_sites.add(site_of(chain.end))
+        if verdict is not OK:
+            self.record(visit, chain, verdict)
+
+    def visit(self, visit: Visit) -> None:
+        """Judge a visit, and go on from its page."""
+        chain = self.navigator.follow_link(visit)
+        verdict = self.verdict_of(visit, chain)
+        if chain.cached and self.must_be_fresh(chain, verdict):
+            self.answers.doubt(chain.cached)
+            self.todo.append(visit)
             return
-        if not visit.result or visit.result.reason != reason:
-            visit.result = self.publish(visit, visit.url, verdict, reason)
-        if self.unsettled_starts:
-            self.hold(visit)
-        elif verdict == "ok" and chain.response.page:
-            self.use_page(visit, chain, chain.response.page)
+        visit.is_queued = False
+        self.record(visit, chain, verdict)
+        if self.held:
+            self.release(visit.url)
+        if verdict is OK and (page := chain.response.page):
+            self.define_anchors(visit, chain, page)
+            if visit.depth < self.page_depths.get(chain.end, FAR) and self.expands(visit, chain):
+                self.expand(chain.end, page, visit.depth)
+        if self.families and (family := self.families.get(family_of(visit.url))):
+            family.under_way.discard(visit.url)
+            self.admit(family)
 
-    def adopt_site(self, visit: Visit, chain: Chain) -> None:
-        """Make internal the site that a start URL has led to."""
-        if (
-            chain.skipped
-            or chain.end.startswith(Mark.MALFORMED)
-            or ends_at_sign_in(visit.url, chain)
-        ):
-            return
-        self.scope.add_site(chain.end)
-        if chain.response.page:  # Its links to itself must not lose the cookies that led to it.
-            self.requests.responses.setdefault(chain.end, chain.response)
+    def verdict_of(self, visit: Visit, chain: Chain) -> Verdict:
+        verdict, end = judge(visit.url, chain, self.scope), chain.end
+        if verdict is not OK or not chain.response.is_page:
+            return verdict
+        if is_trap(end) and Role.START not in visit.roles and self.expands(visit, chain):
+            return verdict_for("trap")
+        if is_web(end) and self.scope.is_internal(end) and (probe := self.navigator.catch_all(end)):
+            return judge_against_probe(visit, chain, probe, self.navigator.probe_name)
+        return OK
 
-    def verdict_of(self, visit: Visit, chain: Chain) -> tuple[str, str | None]:
-        verdict, reason = judge(visit.url, chain, self.scope)
-        is_page = verdict == "ok" and chain.response.is_page and not visit.roles & START
-        trapped = is_page and is_trap(chain.end) and self.expands(visit, chain)
-        return ("unverified", "trap") if trapped else (verdict, reason)
+    def must_be_fresh(self, chain: Chain, verdict: Verdict) -> bool:
+        """No problem and no patch may rest on what only an earlier run was told."""
+        if verdict is not OK:
+            return verdict.verdict != "skipped"
+        minds_moves = self.options.fail_on == "redirect" or format_of(self.options) == "patch"
+        return minds_moves and bool(moved_to(chain))
 
-    def ask_again(self, visit: Visit, chain: Chain) -> None:
-        """No problem may rest on what only an earlier run was told."""
-        self.requests.doubt(chain.cached)
-        visit.page, visit.under_way = None, True
-        self.todo.append(visit)
+    def record(self, visit: Visit, chain: Chain, verdict: Verdict) -> None:
+        is_news = verdict != visit.verdict
+        visit.chain, visit.verdict = chain, verdict
+        if is_news and (verdict.verdict == "broken" or self.watcher.wants_sound_links):
+            self.announce(visit, visit.url, verdict)
 
-    def hold(self, visit: Visit) -> None:
-        self.held.append(visit)
-        self.unsettled_starts.discard(visit)
-        if self.unsettled_starts:
-            return
-        self.todo += self.held
-        if self.options.sitemap:
-            ends = (v.chain.end for v in self.held if v.chain and v.chain.response.status)
-            self.sitemap_origins = {origin_of(end) for end in ends if self.scope.is_internal(end)}
-            for origin in self.sitemap_origins - {""}:
-                self.navigator.seek_robots(origin)
-
-    def publish(self, visit: Visit, link: str, verdict: str, reason: str | None) -> Result:
-        assert visit.chain
-        result = Result(link, self.shown(link), verdict, reason, visit.chain)
-        result.start = bool(visit.roles & START) and link == visit.url
-        result.internal = self.scope.is_internal(visit.url)
-        result.fails = fails(result, self.options.fail_on)
-        if result.is_problem:
-            self.log.warning("%s %s", result.label, result.url)
-        self.watcher.found(result)
-        return result
-
-    def use_page(self, visit: Visit, chain: Chain, page: Page) -> None:
-        if not visit.page and chain.keeps_fragment and self.scope.checks_anchors(chain.end):
-            visit.page, fragments, visit.fragments = page, visit.fragments, []
-            for fragment in fragments:
-                if fragment not in page.anchors:
-                    self.check_anchor(visit, fragment)
-        if visit.depth < self.page_depths.get(chain.end, FAR) and self.expands(visit, chain):
-            self.expand(chain.end, page, visit.depth)
-
-    def check_anchor(self, visit: Visit, fragment: str) -> None:
-        link = f"{visit.url}#{fragment}"
-        if link in self.missing_anchors or (visit.page and not lacks_anchor(visit.page, fragment)):
-            return
-        if visit.page and visit.chain and visit.chain.cached:
-            self.ask_again(visit, visit.chain)
-        if not visit.page:
-            visit.fragments.append(fragment)
-            visit.roles |= ANCHORED
-        elif self.scope.is_excluded(link):
-            self.missing_anchors[link] = self.publish(visit, link, "skipped", "excluded")
-        else:
-            self.missing_anchors[link] = self.publish(visit, link, "broken", "anchor")
+    def announce(self, visit: Visit, link: str, verdict: Verdict) -> None:
+        self.watcher.found(result_of(visit, link, verdict, self.scope, self.display, lambda _: []))
 
     def expands(self, visit: Visit, chain: Chain) -> bool:
         """Say whether the links at the end of a chain are to be checked."""
         kind, roles = chain.response.page and chain.response.page.kind, visit.roles
-        if kind in SITEMAP_KINDS or roles & START:
-            return bool(roles & (START | SITEMAP))
-        if roles & LISTED and self.scope.is_within(chain.end):
-            return True
-        return bool(roles & SHEET and kind == "css") or self.scope.follows(chain.end, visit.depth)
+        if kind in SITEMAP_KINDS or Role.START in roles:
+            return Role.START in roles or Role.SITEMAP in roles
+        is_wanted = (
+            self.scope.follows(chain.end, visit.depth)
+            or (Role.LISTED in roles and self.scope.is_within(chain.end))
+            or (Role.SHEET in roles and kind == "css")
+        )
+        return is_wanted and self.navigator.robots_allow(visit, chain.end)
 
-    def expand(self, url: str, page: Page, depth: int) -> None:
-        if url not in self.pages and self.log.isEnabledFor(logging.INFO):
-            self.log.info("read %s (depth %d)", self.shown(url), depth)
-        self.pages[url], self.page_depths[url] = page, depth
-        if page.kind in (*SITEMAP_KINDS, "robots"):
-            for link in page.links:
-                self.depths_at_home[link] = 0
-                self.add(link, 0, VOUCHED | (LISTED if page.kind == "urlset" else SITEMAP))
-            return
-        internal, depth = self.scope.is_internal(url), depth + 1
-        depths, roles = (self.depths_at_home, VOUCHED) if internal else (self.depths_abroad, 0)
-        for link in page.links:
-            if depth < depths.get(link, FAR):
-                depths[link] = depth
-                self.add(link, depth, roles)
-        for link in page.sheets:
-            self.add(link, depth, roles | SHEET)
+    # Anchors
+
+    def use_anchor(self, link: str, visit: Visit) -> None:
+        """Look for a link's fragment on a visit's page, now or when that is known."""
+        fragment = link.partition("#")[2]
+        if page := self.anchors.pages.get(visit.url):
+            if link not in self.anchors.missing and lacks_anchor(page, fragment):
+                self.miss_anchor(link, visit, page)
+        elif needs_target(fragment):
+            self.anchors.waiting.setdefault(visit.url, []).append(link)
+            if Role.ANCHORED not in visit.roles:
+                visit.roles = with_role(visit.roles, Role.ANCHORED)
+                if visit.depth < FAR:
+                    self.enqueue(visit)
+
+    def define_anchors(self, visit: Visit, chain: Chain, page: Page) -> None:
+        if chain.fragment is None and self.scope.checks_anchors(chain.end):
+            self.anchors.pages[visit.url] = page
+            for link in self.anchors.waiting.pop(visit.url, ()):
+                if link.partition("#")[2] not in page.anchors:
+                    self.use_anchor(link, visit)
+
+    def miss_anchor(self, link: str, visit: Visit, page: Page) -> None:
+        if visit.chain and visit.chain.cached:
+            self.answers.doubt(visit.chain.cached)
+            del self.anchors.pages[visit.url]
+            self.use_anchor(link, visit)
+            self.enqueue(visit)
+        elif page.refresh and (link, visit.url) not in self.anchors.forwarded:
+            self.anchors.forwarded.add((link, visit.url))
+            if "#" not in page.refresh:  # Else the stub has a fragment of its own.
+                self.add(page.refresh, visit.depth + 1, Role.FROM_INSIDE)
+                self.use_anchor(link, self.visits[page.refresh])
+        else:
+            reason = "unbuilt" if Trait.DYNAMIC in page.traits else "anchor"
+            verdict = verdict_for("excluded" if self.scope.is_excluded(link) else reason)
+            self.anchors.missing[link] = verdict, page
+            self.announce(self.visits[link.partition("#")[0]], link, verdict)
+
+
+class Stopped(Exception):
+    """A signal or --max-time has ended the crawl."""
+
+
+class Driver:
+    """Runs the phases of a crawl, each until nothing waits."""
+
+    def __init__(self, setup: Setup, crawler: Crawler, workers: WorkerPool) -> None:
+        self.setup, self.options = setup, setup.options
+        self.crawler, self.workers = crawler, workers
+        self.answers, self.navigator = crawler.answers, crawler.navigator
+        self.began = self.last_tick = time.monotonic()
+        self.stopped: str | None = None
+        self.missing_sitemaps: list[str] = []
+        self.is_offline = False
+        self.last_look: Chain | None = None  # At a page that offered a way to sign out.
+
+    def run(self) -> None:
+        try:
+            self.open_starts()
+            if self.options.sitemap:
+                self.find_sitemaps()
+            self.crawl()
+            self.confirm_network()
+            self.confirm_login()
+        except Stopped as stop:
+            self.stopped = str(stop)
+        if self.answers.overflowed and not self.stopped:
+            self.stopped = f"stopped at {self.options.max_urls:,} URLs, the --max-urls"
+        self.crawler.skip_held()
+
+    def open_starts(self) -> None:
+        """The start URLs decide what is internal, so all are opened before any link is taken."""
+        crawler, tree = self.crawler, self.setup.tree
+        files = tree.start_files
+        chosen = {
+            f for f in files if crawler.scope.is_within(f) and not crawler.scope.is_excluded(f)
+        }
+        chosen.update(tree.targets.keys() & files)
+        if not (chosen or self.setup.start_urls):
+            raise UsageError("nothing to check: every file is excluded")
+        for link in self.setup.start_urls:
+            crawler.add(link, 0, Role.START)
+        self.work(crawler.open_start)
+        crawler.todo += crawler.visits.values()
+        for link in files:
+            crawler.add(link, 0, Role.START if link in chosen else Role.FROM_INSIDE)
+
+    def find_sitemaps(self) -> None:
+        """A site names its sitemaps in robots.txt, or else may have one at the usual address."""
+        crawler = self.crawler
+        guesses = [top + "sitemap.xml" for top in self.setup.tree.directories]
+        origins = sorted(set(map(origin_of, crawler.scope.start_directories.values())))
+        for origin, chain in self.look_up(origins, self.navigator.follow_robots):
+            if chain.response.page and chain.response.page.links:
+                crawler.expand(chain.end, chain.response.page, 0)
+            else:
+                guesses.append(origin + "/sitemap.xml")
+        for url, chain in self.look_up(guesses, self.navigator.follow_sitemap):
+            page = chain.response.page
+            if is_trouble(chain.response) or (page and page.kind in SITEMAP_KINDS):
+                crawler.add(url, 0, Role.SITEMAP)
+            else:
+                self.missing_sitemaps.append(crawler.display.link(url))
+
+    def crawl(self) -> None:
+        crawler = self.crawler
+        while crawler.todo:
+            self.work(crawler.visit)
+            crawler.readmit()
+            if not crawler.todo:
+                crawler.todo += crawler.too_deep
+                crawler.too_deep.clear()
+
+    def confirm_network(self) -> None:
+        """Answers from the cache do not show that we are online, so some are asked for anew."""
+        outside = outside_answers(self.crawler)
+        if seems_offline(outside):
+            cached = {site_of(url): url for url, response in outside if response.cached}
+            follow = functools.partial(self.navigator.follow_test, name="network")
+            self.look_up(list(cached.values())[:3], follow)
+            self.is_offline = seems_offline(outside_answers(self.crawler))
+
+    def confirm_login(self) -> None:
+        """A login may end in mid-run without a word, so a page that showed it is asked again."""
+        signed_in = self.options.has_session and signed_in_pages(self.crawler)
+        follow = functools.partial(self.navigator.follow_test, name="login")
+        for _, chain in self.look_up(signed_in[:1] if signed_in else [], follow):
+            self.last_look = chain
+
+    def look_up(self, urls: list[str], follow: Callable[[str], Chain]) -> list[tuple[str, Chain]]:
+        """Follow some URLs that are no links to their ends, all at once."""
+        chains: dict[str, Chain] = {}
+        while True:
+            for url in urls:
+                with contextlib.suppress(Pending):
+                    chains[url] = follow(url)
+            if not self.answers.pending:
+                return list(chains.items())
+            self.work(self.crawler.visit)
+
+    def work(self, step: Callable[[Visit], None]) -> None:
+        """Advance visits and make requests until nothing waits."""
+        crawler, scheduler = self.crawler, self.answers.scheduler
+        while True:
+            crawler.advance(step)
+            for batch in scheduler.due_batches():
+                self.workers.submit(batch)
+            if not (crawler.todo or self.answers.pending):
+                return
+            is_busy = crawler.todo or scheduler.finished
+            timeout = 0 if is_busy else min(TICK, scheduler.seconds_to_next_timer())
+            for batch, progress in self.workers.collect(timeout):
+                self.log_requests(batch, progress)
+                scheduler.take(batch, progress)
+            crawler.take_arrivals()
+            self.tick()
+
+    def log_requests(self, batch: Batch, progress: Progress) -> None:
+        for key, response in progress.answers if self.options.verbose > 1 else ():
+            if response:
+                job, outcome = batch.jobs[key], response.status or response.error
+                self.crawler.log.debug(
+                    "%s %s: %s", job.method, self.crawler.display.link(job.url), outcome
+                )
+
+    def tick(self) -> None:
+        now, watcher = time.monotonic(), self.crawler.watcher
+        if watcher.interrupted:
+            raise Stopped("interrupted")
+        if 0 < self.options.max_time < now - self.began:
+            raise Stopped(f"stopped after {self.options.max_time:g} seconds, the --max-time")
+        if now - self.last_tick > TICK:
+            self.last_tick = now
+            self.workers.unblock_overdue()
+            if self.answers.store:
+                self.answers.store.commit_now_and_then()
+            watcher.tick(len(self.answers.responses), len(self.answers.pending))
+
+
+UNREACHABLE = "dns", "connect", "timeout", "host-down"
+
+
+def outside_answers(crawler: Crawler) -> list[tuple[str, Response]]:
+    """Return each external URL that was asked for, with its answer."""
+    keyed = crawler.answers.responses.items()
+    urls = ((key.partition("\n")[0].rpartition(" ")[2], response) for key, response in keyed)
+    return [pair for pair in urls if not crawler.scope.is_internal(pair[0])]
+
+
+def seems_offline(outside: list[tuple[str, Response]]) -> bool:
+    """Say whether three or more hosts were tried, and not one was reached."""
+    asked = [(url, response) for url, response in outside if not response.cached]
+    hosts = {endpoint_of(url)[0] for url, _ in asked}
+    return len(hosts) >= 3 and all(response.error in UNREACHABLE for _, response in asked)
+
+
+def signed_in_pages(crawler: Crawler) -> list[str]:
+    """Return the pages that offer a way to sign out, the nearest first."""
+    visits = sorted(crawler.visits.values(), key=lambda visit: visit.depth)
+    chains = (visit.chain for visit in visits if visit.chain)
+    return [
+        c.end for c in chains if has_trait(c, Trait.SIGN_OUT) and crawler.scope.is_internal(c.end)
+    ]
+
+
+def has_trait(chain: Chain, trait: str) -> bool:
+    return bool(chain.response.page and trait in chain.response.page.traits)
 
 
 # == Findings ======================================================================================
 
 
-class Findings:
-    """What a crawl found, read off its state once it has ended."""
+class Places:
+    """Finds the occurrences of links. Each call of `prepare` is one pass over all the pages."""
 
     def __init__(self, crawler: Crawler) -> None:
-        self.visits, self.pages = crawler.visits, crawler.pages
-        self.depths = crawler.depths_at_home, crawler.depths_abroad
-        self.options, self.scope, self.tree = crawler.options, crawler.scope, crawler.setup.tree
-        self.stopped, self.barred = crawler.stopped, crawler.navigator.barred
-        self.missing_sitemaps = crawler.missing_sitemaps
-        self.notes: list[str] = []
-        self.results: list[Result] = []
-        self.locate_all = functools.partial(self.locate, self.results)
-        for visit in self.visits.values():
-            if visit.result and not self.has_twin(visit):
-                self.admit(visit.result, visit.depth)
-        self.unchecked = sum(not visit.result for visit in self.visits.values())
-        for link, result in crawler.missing_anchors.items():
-            self.admit(result, min((d[link] for d in self.depths if link in d), default=0))
-        self.results.sort(key=lambda result: result.url)
-        if self.options.strict:
-            self.condemn_padded()
-        self.locate([result for result in self.results if result.needs_attention])
+        self.pages, self.display = crawler.pages, crawler.display
+        self.link_depths = crawler.link_depths.values()
+        self.every_link = crawler.visits
+        self.found: dict[str, list[Source]] = {}
 
-    def has_twin(self, visit: Visit) -> bool:
-        """A directory that both Markdown and HTML link to has one result: the stricter."""
-        return visit.url[0] == "/" and visit.url.endswith(LISTING) and visit.url[:-1] in self.visits
+    def of(self, link: str) -> list[Source]:
+        if link not in self.found:
+            self.prepare([link, *self.every_link])
+        return self.found[link]
 
-    def admit(self, result: Result, depth: int) -> None:
-        result.depth, result._locate = depth, self.locate_all
-        self.results.append(result)
-
-    def visit_of(self, link: str) -> Visit:
-        return self.visits[link.partition("#")[0]]
-
-    def condemn_padded(self) -> None:
-        for page in self.pages.values():
-            links = page.links if page.padded else []
-            for result in (self.visit_of(links[n]).result for n in page.padded):
-                if result and result.verdict in ("ok", "unverified"):
-                    # The fault is the link's, even where it leads to a start page.
-                    result.start = result.start and result.verdict != "ok"
-                    result.verdict, result.reason = "broken", "whitespace"
-                    result.fails = fails(result, self.options.fail_on)
-
-    def locate(self, results: Iterable[Result]) -> None:
-        """Give these results their sources, in one pass over the pages."""
-        wanted = {result.link: result for result in results if result._sources is None}
-        if not wanted:
-            return
-        found: dict[Result, list[Source]] = {result: [] for result in wanted.values()}
-        owners = self.owners_among(wanted)
-        for url, page in self.pages.items():
-            for result, source in self.occurrences_on(url, page, owners):
-                found[result].append(source)
-        for result, sources in found.items():
-            result.sources = sorted(sources)
-
-    def owners_among(self, wanted: dict[str, Result]) -> dict[str, list[Result]]:
-        """A URL's result has the occurrences with any fragment, and an anchor's only its own."""
-        owners = {}
-        for link in itertools.chain(*self.depths):
+    def prepare(self, links: Iterable[str]) -> None:
+        """A URL has the occurrences with any fragment, and an anchor only its own."""
+        wanted: dict[str, list[Source]] = {link: [] for link in links if link not in self.found}
+        owners: dict[str, list[list[Source]]] = {}
+        for link in itertools.chain(*self.link_depths) if wanted else ():
             url = link.partition("#")[0]
             if url in wanted or link in wanted:
                 owners[link] = [wanted[key] for key in {link, url} if key in wanted]
-        return owners
+        for url, page in self.pages.items() if owners else ():
+            used = page.links
+            hits = list(itertools.compress(range(len(used)), map(owners.get, used)))
+            for n, source in zip(hits, self.on_page(url, hits)):
+                for sources in owners[used[n]]:
+                    sources.append(source)
+        self.found.update((link, sorted(sources)) for link, sources in wanted.items())
 
-    def occurrences_on(
-        self, url: str, page: Page, owners: dict[str, list[Result]]
-    ) -> Iterator[tuple[Result, Source]]:
-        links, padded = page.links, set(page.padded)
-        hits = list(itertools.compress(range(len(links)), map(owners.get, links)))
-        if not hits:
-            return
-        for n, source in zip(hits, sources_on(page, self.tree.shown_page(url), hits)):
-            for result in owners[links[n]]:
-                if n in padded or result.reason != "whitespace":
-                    yield result, source
+    def on_page(self, url: str, occurrences: Sequence[int]) -> Iterator[Source]:
+        sources = sources_on(self.pages[url], self.display.page(url), occurrences)
+        return map(self.display.source, sources)
+
+
+class Findings:
+    """What a crawl found, read off its state once it has ended."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        crawler = self.crawler = driver.crawler
+        self.options, self.scope, self.display = crawler.options, crawler.scope, crawler.display
+        self.visits, self.pages = crawler.visits, crawler.pages
+        self.tree = driver.setup.tree
+        self.places = Places(crawler)
+        self.results = sorted(self.judge_all(), key=lambda result: result.url)
+
+    def judge_all(self) -> Iterator[Result]:
+        context = self.scope, self.display, self.places.of
+        for url, visit in self.visits.items():
+            # A directory that both Markdown and HTML link to has one result: the stricter.
+            if not visit.verdict or (is_listing(url) and url.removesuffix(LISTING) in self.visits):
+                continue
+            verdict = verdict_for("offline") if self.was_cut_off(visit) else visit.verdict
+            yield result_of(visit, url, verdict, *context)
+        for link, (verdict, _) in self.crawler.anchors.missing.items():
+            depth = min(depths.get(link, FAR) for depths in self.crawler.link_depths.values())
+            result = result_of(self.visits[link.partition("#")[0]], link, verdict, *context)
+            yield result._replace(depth=0 if depth == FAR else depth)
+
+    def was_cut_off(self, visit: Visit) -> bool:
+        if not (self.driver.is_offline and visit.chain):
+            return False
+        end, response, *_ = visit.chain
+        return response.error in UNREACHABLE and not self.scope.is_internal(end)
+
+    def ends(self, *roles: str) -> list[Chain]:
+        """Return the chains of the sound links, or of those with one of these roles."""
+        visits = (v for v in self.visits.values() if not roles or not v.roles.isdisjoint(roles))
+        return [visit.chain for visit in visits if visit.chain and visit.verdict is OK]
 
     def orphans(self) -> list[str]:
         """Return the pages that a sitemap lists and no other page links to."""
-        if self.stopped:  # Their links may be on the pages that were not reached.
+        if self.driver.stopped:  # Their links may be on the pages that were not reached.
             return []
         ends = {url: visit.chain.end for url, visit in self.visits.items() if visit.chain}
-        linked = {ends.get(url) for url, visit in self.visits.items() if visit.roles & START}
+        linked: set[str | None] = {chain.end for chain in self.ends(Role.START)}
         for url, page in self.pages.items():
             if page.kind not in SITEMAP_KINDS:
                 linked |= {ends.get(link.partition("#")[0]) for link in page.links} - {url}
-        listed = (v.result for v in self.visits.values() if v.roles & LISTED and v.result)
-        return sorted(r.url for r in listed if r.verdict == "ok" and ends[r.link] not in linked)
+        listed = (v.url for v in self.visits.values() if Role.LISTED in v.roles and v.verdict is OK)
+        return sorted(self.display.link(url) for url in listed if ends[url] not in linked)
 
-    def unfollowed(self) -> int:
-        """Count the internal pages that are alive but whose links were not taken."""
-        chains = (v.chain for v in self.visits.values() if v.result and v.result.verdict == "ok")
-        pages = {c.end for c in chains if c and c.response.is_page}
-        return sum(map(self.scope.is_internal, pages - self.pages.keys()))
-
-    def unread_seeds(self) -> list[str]:
-        """Return the start URLs and sitemaps that are alive but gave nothing to check."""
-        seeds = (v for v in self.visits.values() if v.roles & (START | SITEMAP))
-        alive = (v.chain for v in seeds if v.result and v.result.verdict == "ok")
-        return sorted(self.tree.shown(c.end) for c in alive if c and c.end not in self.pages)
+    def notes(self) -> Iterator[str]:
+        """Say what was not read, and which option changes that."""
+        pages = {chain.end for chain in self.ends() if chain.response.is_page}
+        if unfollowed := sum(map(self.scope.is_internal, pages - self.pages.keys())):
+            limits = {"--depth": self.options.depth is not None, "--within": self.options.within}
+            remedy = ", ".join(name for name, given in limits.items() if given) or "-r"
+            yield f"{counted(unfollowed, 'page')} not followed ({remedy})"
+        seeds = (chain.end for chain in self.ends(Role.START, Role.SITEMAP))
+        if unread := sorted(self.display.link(url) for url in seeds if url not in self.pages):
+            yield f"no page or XML sitemap to read at {first_of(unread)}"
+        families = sorted(self.crawler.families.values(), key=lambda family: -len(family.declined))
+        if endless := [family.name for family in families if family.declined]:
+            yield f"--max-variants ended {first_of(endless, 3)}"
+        yield from (f"no sitemap at {url}" for url in sorted(self.driver.missing_sitemaps))
 
     @functools.cached_property
     def pages_read(self) -> set[str]:
-        return set(map(self.tree.shown_page, self.pages))
+        return set(map(self.display.page, self.pages))
 
     @functools.cached_property
     def has_blind_spots(self) -> bool:
         """Whether a page that was not read may only be hidden behind a failure."""
-        return bool(self.missing_sitemaps) or any(map(hides_pages, self.results))
+        return bool(self.driver.missing_sitemaps) or any(map(hides_pages, self.results))
 
 
 def hides_pages(result: Result) -> bool:
-    if result.status in (404, 410) or not result.internal:
+    if result.status in (404, 410) or not result.internal or result.reason == "soft-404":
         return result.start
-    sound = None, "anchor", "whitespace", "bad-url", "scheme", "excluded", "ignored", "baseline"
-    return result.reason not in sound or (result.status or 0) >= 400
+    return result.is_problem and result.reason not in ("anchor", "bad-url", "unbuilt")
+
+
+def with_padding_condemned(results: list[Result], findings: Findings) -> list[Result]:
+    """--strict: blame the occurrences that have white space around them."""
+    padded: dict[str, list[Source]] = defaultdict(list)
+    for url, page in findings.pages.items():
+        links = page.links if page.padded else []
+        for n, source in zip(page.padded, findings.places.on_page(url, page.padded)):
+            padded[links[n].partition("#")[0]].append(source)
+
+    def condemned(result: Result) -> Result:
+        if result.link not in padded or result.verdict not in ("ok", "unverified"):
+            return result
+        # The fault is the link's, even where it leads to a start page.
+        result = result._replace(start=False, own_sources=sorted(padded[result.link]))
+        return result.judged("broken", "whitespace", findings.options.fail_on)
+
+    return list(map(condemned, results))
+
+
+# == Completeness ==================================================================================
+
+
+class Shortfall(NamedTuple):
+    """Why a run did not do its job in full."""
+
+    cause: str  # stopped, login, start, host, robots or offline
+    message: str
+
+
+def shortfall_of(findings: Findings, was_signed_in: bool) -> Shortfall | None:
+    """The exit status, the baseline, the history and the mirror all go by this one answer."""
+    causes = {
+        "login": lost_login(findings, was_signed_in),
+        "stopped": early_stop(findings),
+        "offline": no_network(findings),
+        "start": failed_start(findings),
+        "host": abandoned_host(findings),
+        "robots": findings.crawler.navigator.robots_failure,
+    }
+    return next((Shortfall(cause, message) for cause, message in causes.items() if message), None)
+
+
+def lost_login(findings: Findings, was_signed_in: bool) -> str | None:
+    if not findings.options.has_session or findings.options.no_login_check:
+        return None
+    chains = [visit.chain for visit in findings.visits.values() if visit.chain]
+    inside = [chain for chain in chains if findings.scope.is_internal(chain.end)]
+    last_look = findings.driver.last_look
+    if last_look and not has_trait(last_look, Trait.SIGN_OUT):
+        sign = "it ended during the run"
+    elif not chains or any(has_trait(chain, Trait.SIGN_OUT) for chain in inside):
+        return None
+    elif any(r.internal and (r.reason == "login" or r.status == 401) for r in findings.results):
+        sign = "links ask for a login, and no page offers to sign out"
+    elif any(has_trait(chain, Trait.SIGN_IN) for chain in inside):
+        sign = "the pages offer to sign in, and none to sign out"
+    elif was_signed_in and any(chain.response.page for chain in inside):
+        sign = "the last complete run saw a way to sign out, and this one did not"
+    else:
+        return None
+    renew = "check the account" if findings.options.login else "get new cookies"
+    way_out = "if the cookies are no login, give --no-login-check"
+    return f"the login does not hold ({sign}): {renew}; {way_out}"
+
+
+def early_stop(findings: Findings) -> str | None:
+    if not findings.driver.stopped:
+        return None
+    unchecked = sum(not visit.verdict for visit in findings.visits.values())
+    message = f"{findings.driver.stopped}; {counted(unchecked, 'link')} left unchecked"
+    areas = Counter(area_of(url) for url in findings.visits if is_web(url))
+    if findings.driver.stopped == "interrupted" or not areas:
+        return message
+    largest = ", ".join(f"{area} ({count:,})" for area, count in areas.most_common(3))
+    return f"{message}; most URLs are under {largest}, which --exclude can leave out"
+
+
+def area_of(url: str) -> str:
+    """Return the family of a URL that has one, and else its first folder."""
+    if is_family_member(url):
+        return family_of(url)
+    return site_of(url) + compiled(r"(?<=.)/.*|(?<=^/)[^/]*$").sub("", path_of(url))
+
+
+def no_network(findings: Findings) -> str | None:
+    cut_off = [result for result in findings.results if result.reason == "offline"]
+    if not cut_off:
+        return None
+    cause = "no outside host could be reached" if findings.driver.is_offline else cut_off[0].detail
+    advice = "--external ignore checks without the internet"
+    return f"{cause}, so {counted(len(cut_off), 'link')} went unchecked; {advice}"
+
+
+def failed_start(findings: Findings) -> str | None:
+    for result in findings.results:
+        if result.start and result.verdict in ("unverified", "skipped"):
+            return f"the start URL {result.url} is {result.verdict} ({result.reason})"
+    if findings.options.internal != "follow":
+        return None
+    starts = [chain for chain in findings.ends(Role.START) if is_web(chain.end)]
+    faults = {chain.end: start_fault(chain) for chain in starts}
+    sites_read = {site_of(url) for url, fault in faults.items() if not fault}
+    for url, fault in faults.items():
+        if site_of(url) not in sites_read:
+            return f"nothing was crawled: {findings.display.link(url)} {fault}"
+    return None
+
+
+def start_fault(chain: Chain) -> str | None:
+    """Return why a start URL gave a crawl nothing to go on with."""
+    page = chain.response.page
+    if not page:
+        return None if chain.response.saved else f"gave {chain.response.status} but no page"
+    if Trait.DRAWN in page.traits:
+        return "has only scripts and no link to follow, and JavaScript is not run"
+    return "is an empty page" if Trait.BLANK in page.traits and not page.links else None
+
+
+def abandoned_host(findings: Findings) -> str | None:
+    for visit in findings.visits.values():
+        if visit.chain and visit.verdict and findings.scope.is_internal(visit.chain.end):
+            reason = visit.verdict.reason or ""
+            if visit.chain.response.abandoned or reason == "host-down":
+                return f"gave up on {site_of(visit.chain.end)} ({reason}: {REASONS[reason].remedy})"
+    return None
 
 
 # == Baselines =====================================================================================
 
 BASELINE_HEADER = "# Known link problems, as PAGE LINK. Delete a line to have it fail again."
+BASELINE_LINE = r"(\S*[/.]\S*)\s+([^\s#]\S*)(?:\s+((?i:unverified|redirect)))?(\s+#.*)?"
 Entry = tuple[str, str]
+
+
+class Listed(NamedTuple):
+    """What a baseline says beside an entry."""
+
+    doubt: str = ""  # It was only unverified or a redirect, which does not excuse its death.
+    above: tuple[str, ...] = ()
+    beside: str = ""
 
 
 class Baseline:
     """A list of known problems. A comment belongs to the entry beside or below it."""
 
-    def __init__(self, path: str, must_exist: bool = True) -> None:
+    def __init__(self, path: str, display: Display, must_exist: bool = True) -> None:
         self.path = path
-        self.entries: dict[Entry, tuple[list[str], str]] = {}  # The comments above and beside.
+        self.entries: dict[Entry, Listed] = {}
         self.header: list[str] = []
         self.comments: list[str] = []  # Those that no entry has followed yet.
         if must_exist or os.path.isfile(path):
-            for number, line in enumerate(read_text(path, "baseline").split("\n"), 1):
+            text = display.redact(read_text(path, "baseline"))
+            for number, line in enumerate(text.split("\n"), 1):
                 self.take_line(line.strip(), number)
 
     def take_line(self, line: str, number: int) -> None:
@@ -5457,36 +6823,47 @@ class Baseline:
             self.comments.append(line)
         elif not line or line == BASELINE_HEADER:
             if not self.entries:  # Comments that stand apart at the top are about the whole file.
-                self.header, self.comments = self.header + self.comments, []
-        elif entry := re.fullmatch(r"(\S*[/.]\S*)\s+([^\s#]\S*)(\s+#.*)?", line):
-            above, beside = self.entries.get((entry[1], entry[2]), ([], ""))
-            self.entries[entry[1], entry[2]] = above + self.comments, beside + (entry[3] or "")
+                self.header += self.comments
+                self.comments = []
+        elif match := re.fullmatch(BASELINE_LINE, line):
+            page, link, doubt, beside = match.groups("")
+            before = self.entries.get((page, link), Listed())
+            above = (*before.above, *self.comments)
+            self.entries[page, link] = Listed(doubt.lower(), above, before.beside + beside)
             self.comments = []
         else:
             raise UsageError(f"{self.path}:{number}: expected a page and a link, as in a baseline")
 
-    def excuse(self, findings: Findings) -> int:
-        """Drop the known occurrences, and return how many entries no longer apply."""
-        unused, keys = set(self.entries), BaselineKeys(findings)
-        for result, entries in keys.of_problems():
-            unused.difference_update(entries)
-            result.sources = [s for s, e in zip(result.sources, entries) if e not in self.entries]
-            if not result.sources:
-                result.verdict, result.reason, result.fails = "skipped", "baseline", False
-        return len(unused - keys.out_of_sight(unused))
+    def excuse(self, result: Result, keys: BaselineKeys) -> Result:
+        """Return a result without its known occurrences."""
+        entries = keys.entries_of(result)
+        if not entries:
+            return result
+        listed = map(self.entries.get, entries)
+        is_dead = result.verdict == "broken"
+        left = [
+            s for s, known in zip(result.sources, listed) if not known or (known.doubt and is_dead)
+        ]
+        result = result._replace(own_sources=left)
+        return result if left else result.judged("skipped", "baseline", "never")
 
-    def write(self, findings: Findings) -> int:
-        """List the problems, which then fail no more, and return how many entries there are."""
-        keys = BaselineKeys(findings)
-        problems = dict(keys.of_problems())
-        entries = keys.out_of_sight(self.entries).union(*problems.values())
+    def obsolete(self, results: list[Result], keys: BaselineKeys) -> set[Entry]:
+        """Return the entries whose problem this run would have seen, and did not."""
+        current = {entry for result in results for entry in keys.entries_of(result)}
+        return {entry for entry in self.entries.keys() - current if keys.was_in_sight(entry[0])}
+
+    def write(self, results: list[Result], keys: BaselineKeys) -> int:
+        """List the problems, and return how many entries there are."""
+        obsolete = self.obsolete(results, keys)
+        entries = {entry: listed for entry, listed in self.entries.items() if entry not in obsolete}
+        for result in results:
+            doubt = {"ok": "redirect", "unverified": "unverified"}.get(result.verdict, "")
+            for entry in keys.entries_of(result):
+                entries[entry] = entries.get(entry, Listed())._replace(doubt=doubt)
         lines = [BASELINE_HEADER, *self.header, ""]
-        for entry in sorted(entries):
-            above, beside = self.entries.get(entry, ([], ""))
-            lines += [*above, " ".join(entry) + beside]
+        for entry, (doubt, above, beside) in sorted(entries.items()):
+            lines += [*above, " ".join([*entry, doubt]).rstrip() + beside]
         write_whole(self.path, "\n".join([*lines, *self.comments, ""]).encode())
-        for result in problems:
-            result.fails = False
         return len(entries)
 
 
@@ -5494,7 +6871,8 @@ class BaselineKeys:
     """Spells pages and links the same, wherever the site is served and however it was typed."""
 
     def __init__(self, findings: Findings) -> None:
-        self.findings, first = findings, next(iter(findings.visits.values()))
+        self.findings = findings
+        first = next(iter(findings.visits.values()))
         self.home = {site_of(first.url), site_of(first.chain.end if first.chain else "")} - {""}
         self.here = one_word(os.getcwd().replace(os.sep, "/"))
         self.page_key = functools.cache(self.key_of_page)
@@ -5511,30 +6889,41 @@ class BaselineKeys:
     def key_of_page(self, page: str) -> str:
         return self.web_key(page) if is_web(page) else self.file_key(one_word(page))
 
-    def of_problems(self) -> Iterator[tuple[Result, list[Entry]]]:
-        """Yield each result that a baseline can excuse, with an entry for each of its sources."""
-        for result in self.findings.results:
-            if result.needs_attention and result.sources and not result.start:
-                key = self.file_key if is_file(result.link) else self.web_key
-                link = result.url if result.link.startswith(Mark.MALFORMED) else key(result.url)
-                yield result, [(self.page_key(source.page), link) for source in result.sources]
+    def entries_of(self, result: Result) -> list[Entry]:
+        """Return an entry for each source of a result that a baseline can excuse."""
+        if not result.needs_attention or result.start:
+            return []
+        is_path = is_local(result.link) and is_file(unmarked(result.link))
+        link = self.file_key(result.url) if is_path else self.web_key(result.url)
+        link = result.url if mark_of(result.link) == Mark.MALFORMED else link
+        return [(self.page_key(source.page), link) for source in result.sources]
 
-    def out_of_sight(self, entries: Iterable[Entry]) -> set[Entry]:
-        """Return the entries about pages that a failure may have kept this run from reading."""
-        if not (self.findings.has_blind_spots or self.findings.stopped):
-            return set()
-        read = set(map(self.page_key, self.findings.pages_read))
-        return {entry for entry in entries if entry[0] not in read}
+    @functools.cached_property
+    def pages_read(self) -> set[str]:
+        return set(map(self.page_key, self.findings.pages_read))
+
+    def was_in_sight(self, page: str) -> bool:
+        """Say whether this run has read a page, or would have if it were still there."""
+        findings, options = self.findings, self.findings.options
+        if page in self.pages_read:
+            return True
+        if not (is_web(page) or page.startswith("/")):
+            return bool(findings.tree.targets) and not os.path.exists(unquote(page))
+        is_limited = options.internal != "follow" or options.depth is not None or options.within
+        is_filtered = options.exclude or options.include or options.ignore
+        return bool(self.home) and not (is_limited or is_filtered or findings.has_blind_spots)
 
 
 # == Hints =========================================================================================
 
+# A patch acts on hints, so a doubtful one is worse than none. There is none where two would fit.
+
 SHORTEST_TYPO = 5  # Among shorter words, one letter makes another word.
-MOST_RIVALS = 100  # Among more names that are this alike, a guess is slow and poor.
+MOST_RIVALS = 300  # Among more names that are this alike, a guess is slow and poor.
+GENERIC_NAME = r"(?i)/(?:(?:_?index|readme|default|owners|license)\b[^/]*)?$"
 
 
 def only(candidates: Iterable[str]) -> str | None:
-    """No hint is better than a wrong one, so there is none where two would fit."""
     distinct = set(candidates)
     return distinct.pop() if len(distinct) == 1 else None
 
@@ -5546,106 +6935,148 @@ def grouped_by(key: Callable[[str], str], names: Iterable[str]) -> dict[str, lis
     return groups
 
 
-def one_edit_apart(word: str, other: str) -> bool:
-    same = sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, word, other)))
-    a, b = word[same:], other[same:]
-    return a[1:] in (b, b[1:]) or a == b[1:] or (a[:2] == b[1::-1] and a[2:] == b[2:])
+def spelling(name: str) -> str:
+    """Return a name without what people get wrong most: case, separators and a page's ending."""
+    bare = compiled(r"\.(?:html?|md)$|/$").sub("", unquote(name).lower())
+    return compiled("[-_ ]+").sub("-", bare)
 
 
-def digits_of(name: str) -> str:
-    return compiled(r"%20|[^\d%]+").sub("", name)
+def is_typo(name: str, other: str) -> bool:
+    """Say whether two names differ by one slip within a long word, after its first letter."""
+    words, others = (compiled(r"([^\W\d_]+)").split(spelling(each)) for each in (name, other))
+    differing = [pair for pair in zip(words, others) if pair[0] != pair[1]]
+    if len(words) != len(others) or len(differing) != 1:
+        return False
+    ((word, right),) = differing
+    same = sum(itertools.takewhile(bool, map(str.__eq__, word, right)))
+    a, b = word[same:], right[same:]
+    is_one_slip = a[1:] in (b, b[1:]) or a == b[1:] or (a[:2] == b[1::-1] and a[2:] == b[2:])
+    return is_one_slip and same > 0 and word.isalpha() and len(right) >= SHORTEST_TYPO
 
 
-def stem_of(name: str) -> str:
-    return (name.rpartition(".")[0] or name).lower()
-
-
-def halves(name: str, change: int = 0) -> list[tuple[int, str, str]]:
-    """Return two keys, of which a name one typo away and `change` longer shares one."""
-    stem = stem_of(name)
-    length = len(stem) + change
-    half = (length - 1) // 2
-    return [(length, stem[:half], ""), (length, "", stem[-half:])]
-
-
-def outline(name: str) -> str:
-    return compiled("[-_ ]+").sub("-", unquote(name).lower())
+def kinship(name: str) -> str:
+    """Return what a typo leaves alone. Page 12 is no typo for page 13."""
+    return spelling(name)[:1] + compiled(r"\D+").sub("", spelling(name))
 
 
 class Speller:
-    """Finds the name that differs from a given one in case, in its separators, or by one typo."""
+    """Finds the one name that differs from a given one in its spelling, or by a typo."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        # Page 12 is no typo for page 13, so names are compared only if their digits are the same.
-        self.by_digits = grouped_by(digits_of, names)
-        self.index = functools.cache(self.build_index)
-
-    def build_index(self, digits: str) -> dict[object, list[str]]:
-        index: dict[object, list[str]] = defaultdict(list)
-        for name in self.by_digits.get(digits, ()):
-            for key in outline(name), *halves(name):
-                index[key].append(name)
-        return index
+    def __init__(self, names: Collection[str]) -> None:
+        self.by_spelling = grouped_by(spelling, names)
+        self.by_kinship = grouped_by(kinship, names)
 
     def suggest(self, name: str) -> str | None:
-        index = self.index(digits_of(name))
-        if respellings := index.get(outline(name)):
-            return only(respellings)
-        groups = [index.get(key, ()) for change in (-1, 0, 1) for key in halves(name, change)]
-        if len(stem_of(name)) < SHORTEST_TYPO or sum(map(len, groups)) > MOST_RIVALS:
-            return None
-        near = set(itertools.chain(*groups))
-        return only(other for other in near if one_edit_apart(name.lower(), other.lower()))
+        if respellings := self.by_spelling.get(spelling(name)):
+            return only(other for other in respellings if other.rstrip("/") != name.rstrip("/"))
+        rivals = self.by_kinship.get(kinship(name), [])
+        return only(r for r in rivals if is_typo(name, r)) if len(rivals) <= MOST_RIVALS else None
 
 
-def plain_form(link: str) -> str:
-    return compiled(r"\.(?:html?|md)$").sub("", link.lower()).rstrip("/")
-
-
-def namesake_key(link: str) -> str:
-    return site_of(link) + link[link.rfind("/") :]
+def name_of(link: str) -> str:
+    return link[len(parent_of(link)) :]
 
 
 class Hinter:
     """Names what a dead link probably meant, from what is known to be alive."""
 
     def __init__(self, findings: Findings) -> None:
-        self.findings, self.tree = findings, findings.tree
-        self.anchor_speller = functools.cache(Speller)
-        self.name_speller = functools.cache(self.spell_names_in)
+        self.findings, self.tree, self.display = findings, findings.tree, findings.display
+        self.speller = functools.cache(Speller)
+        self.dead = {result.link for result in findings.results if result.verdict == "broken"}
+
+    def with_hint(self, result: Result) -> Result:
+        link = result.link
+        if result.reason == "anchor":
+            url, _, fragment = link.partition("#")
+            page = self.findings.crawler.anchors.missing[link][1]
+            anchor = self.speller(page.anchors).suggest(fragment)
+            hint = anchor and "#" + one_word(anchor)
+            return result._replace(hint=hint, fix=hint and url + hint)
+        is_missing = result.status in (404, 410) or result.reason == "soft-404"
+        if not (is_missing and result.internal) or result.redirects or "?" in link or mark_of(link):
+            return result
+        if is_file(link) and (advice := self.advice(link)):
+            return result._replace(hint=advice)
+        fix = self.address_in(link) or self.near_miss(link)
+        return result._replace(hint=fix and self.display.link(fix), fix=fix)
 
     @functools.cached_property
     def alive(self) -> set[str]:
-        chains = (v.chain for v in self.findings.visits.values() if v.chain)
-        ends = {c.end for c in chains if c.response.status == 200 and "?" not in c.end}
-        web = {end for end in ends if end[0] != "/" and self.findings.scope.is_internal(end)}
-        for result in self.findings.results:
-            if result.status == 404 and is_file(result.link):
-                with contextlib.suppress(OSError):  # Asking has its directories listed.
-                    self.tree.is_directory(result.link.removesuffix(LISTING))
+        ends = {chain.end for chain in self.findings.ends() if "?" not in chain.end}
+        for link in filter(is_file, self.dead):
+            self.exists(link)  # Asking has its directories listed.
         files = (
             directory + name + "/" * is_directory
             for directory, names in self.tree.listings.items()
             for name, is_directory in names.items()
         )
-        return {*web, *files, *(end for end in ends if end[0] == "/")} - {
-            result.link for result in self.findings.results if result.verdict == "broken"
-        }
+        return {*filter(self.findings.scope.is_internal, ends), *files} - self.dead
 
     @functools.cached_property
-    def by_plain_form(self) -> dict[str, list[str]]:
-        return grouped_by(plain_form, self.alive)
+    def siblings(self) -> dict[str, frozenset[str]]:
+        folders = grouped_by(parent_of, self.alive).items()
+        return {folder: frozenset(map(name_of, links)) for folder, links in folders}
 
     @functools.cached_property
-    def by_name(self) -> dict[str, list[str]]:
-        return grouped_by(namesake_key, self.alive)
+    def namesakes(self) -> dict[str, list[str]]:
+        return grouped_by(lambda link: site_of(link) + name_of(link), self.alive)
 
-    @functools.cached_property
-    def children(self) -> dict[str, list[str]]:
-        return grouped_by(parent_of, self.alive)
+    def exists(self, file: str) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(self.tree.locate(file))
+        return False
 
-    def spell_names_in(self, folder: str) -> Speller:
-        return Speller(link[len(folder) :] for link in self.children.get(folder, ()))
+    def near_miss(self, link: str) -> str | None:
+        """Look for the same name spelled otherwise, then for a file that has moved."""
+        folder, name = parent_of(link), name_of(link)
+        sibling = self.speller(self.siblings.get(folder, frozenset())).suggest(name)
+        namesakes = self.namesakes.get(site_of(link) + name, [])
+        is_generic = compiled(GENERIC_NAME).search(link)
+        found = only(other for other in namesakes[:100] if other.lower() == link.lower())
+        if sibling and (spelling(sibling) == spelling(name) or not namesakes):
+            found = folder + sibling
+        elif not (found or sibling or is_generic):
+            found = only(namesakes)
+        if not (found and is_file(found)):
+            return found
+        return (
+            found
+            if self.exists(found) and found.startswith(self.tree.target_above(link) or "")
+            else None
+        )
+
+    def address_in(self, link: str) -> str | None:
+        """Find a web or e-mail address that was taken for a path, because it has no scheme."""
+        if match := compiled(r"/(www\.[-\w]+\.[a-z.]+(?:/.*)?)$").search(path_of(link)):
+            return f"https://{match[1]}"
+        match = compiled(r"/([-\w.+]+@[a-z][-\w]*(?:\.[-\w]+)*\.[a-z]{2,})$").search(unquote(link))
+        return (
+            f"mailto:{match[1]}" if match and not is_asset(link) and not file_kind(link) else None
+        )
+
+    def advice(self, link: str) -> str | None:
+        """Name the option that would make a link to a file work as it stands."""
+        pretty = link.removesuffix("/") + ".html"
+        if pretty in self.alive and not self.tree.pretty_urls:
+            return f"{self.display.link(pretty)}, with --pretty-urls"
+        root = self.tree.root or self.tree.target_above(link)
+        if not root or link not in self.lost_from_root or not link.startswith(root):
+            return None
+        path = link[len(root) :]
+        below = only(
+            other
+            for other in self.namesakes.get(name_of(link), [])[:100]
+            if other.endswith("/" + path)
+        )
+        for found in filter(self.exists, [below] if below else [parent_of(root) + path]):
+            return (
+                f"{self.display.link(found)}, with --root {self.display.link(found[: -len(path)])}"
+            )
+        prefix = self.lost_prefix
+        if prefix and path.startswith(prefix) and self.exists(found := root + path[len(prefix) :]):
+            return f"{self.display.link(found)}, with --site-url https://HOST/{prefix}"
+        return None
 
     @functools.cached_property
     def lost_from_root(self) -> set[str]:
@@ -5654,95 +7085,55 @@ class Hinter:
         links = {link.partition("#")[0] for page in pages for link in page.rooted}
         return links if self.alive.isdisjoint(link for link in links if link[-1] != "/") else set()
 
-    def hint(self, result: Result) -> str | None:
-        if result.reason == "anchor":
-            return self.anchor_hint(result.link)
-        if result.status in (404, 410) and result.internal and not result.redirects:
-            return None if "?" in result.link else self.file_hint(result.link)
-        return None
-
-    def anchor_hint(self, link: str) -> str | None:
-        page, name = self.findings.visit_of(link).page, unquote(link.partition("#")[2])
-        speller = self.anchor_speller(page.anchors if page else frozenset())
-        anchor = speller.suggest(name)
-        return "#" + one_word(anchor) if anchor else None
-
-    def file_hint(self, link: str) -> str | None:
-        bare, folder = link.removesuffix("/"), parent_of(link)
-        if link[0] == "/" and bare + ".html" in self.alive:
-            return f"{self.tree.shown(bare + '.html')}, with --pretty-urls"
-        if link in self.lost_from_root and (hint := self.root_hint(link)):
-            return hint
-        similar = self.by_plain_form.get(plain_form(link), ())
-        found = only(other for other in similar if other.removesuffix("/") != bare)
-        found = found or self.moved(link)
-        if not found and (sibling := self.name_speller(folder).suggest(link[len(folder) :])):
-            found = folder + sibling
-        return self.tree.shown(found) if found and self.would_work(found, link) else None
-
-    def would_work(self, found: str, dead: str) -> bool:
-        if not is_file(found):
-            return True
-        site = self.tree.target_above(dead) or ""
-        with contextlib.suppress(OSError):
-            return found.startswith(site) and bool(self.tree.locate(found))
-        return False
-
-    def moved(self, link: str) -> str | None:
-        namesakes = self.by_name.get(namesake_key(link), ())
-        generic = compiled(r"(?i)/(?:(?:index|readme|default)\b[^/]*)?$").search(link)
-        return namesakes[0] if len(namesakes) == 1 and not generic else None
-
-    def root_hint(self, link: str) -> str | None:
-        root = self.tree.root or self.tree.target_above(link)
-        if not root:
-            return None
-        path, namesakes = link[len(root) - 1 :], self.by_name.get(namesake_key(link), ())
-        found = only(other for other in namesakes[:100] if other.endswith(path))
-        if not found and os.path.exists(file_path(parent_of(root) + path[1:])):
-            found = parent_of(root) + path[1:]
-        if not found:
-            return None
-        other_root = self.tree.shown(found[: len(found) - len(path) + 1])
-        return f"{self.tree.shown(found)}, with --root {other_root}"
+    @functools.cached_property
+    def lost_prefix(self) -> str | None:
+        """The sub-path that the site was built for, if one explains most of those links."""
+        prefixes: Counter[str] = Counter()
+        for link in self.lost_from_root:
+            root, path = self.tree.root_of(link) or "", self.tree.path_on_site(link) or ""
+            ends = [slash.end() for slash in re.finditer("/", path)][:3]
+            prefixes.update(path[:end] for end in ends if self.exists(root + path[end:]))
+        return next(
+            (p for p, n in prefixes.most_common(1) if 2 * n > len(self.lost_from_root)), None
+        )
 
 
 # == Report ========================================================================================
 
 VERDICTS = "ok", "broken", "unverified", "skipped"
-# The options that change each reason for leaving a link unverified or skipped.
-REMEDIES = {
-    "rate-limit": "--delay",
-    "refused": "--accept",
-    "login": "--cookies",
-    "too-large": "--max-page-size",
-    "trap": "--exclude",
-    "host-down": "--timeout",
-    "excluded": "--exclude, --include, --ignore",
-    "robots": "--robots, --external",
-    "action": "--safe",
-    "encoding": "the server ignores Accept-Encoding",
-    "offline": "--external ignore",
-    "baseline": "--baseline",
-    "scheme": "not http or https",
-}
 
 
-def first_of(names: Sequence[str]) -> str:
-    return printable(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+class Changes(NamedTuple):
+    """What a state file adds to a report."""
+
+    fixed: list[str]
+    trend: list[PastRun]
 
 
 class Report:
     """The outcome of a run. Every format is a function of this, and it alone says pass or fail."""
 
-    def __init__(self, findings: Findings, targets: Sequence[str], seconds: float) -> None:
-        self._findings, self.options = findings, findings.options
-        self.targets, self.seconds = targets, seconds
-        self.results = findings.results
+    def __init__(
+        self,
+        findings: Findings,
+        results: list[Result],
+        shortfall: Shortfall | None,
+        notes: list[str],
+        changes: Changes | None,
+    ) -> None:
+        self._findings = findings
+        self.options = findings.options
+        self.results = results
+        self.problems = [result for result in results if result.needs_attention]
+        self.shortfall = shortfall and findings.display.redact(shortfall.message)
+        self.notes = notes
+        self.fixed = changes.fixed if changes else None
+        self.trend = changes.trend if changes else []
         self.orphans = findings.orphans() if self.options.sitemap else None
-        self.fixed: list[str] | None = None
-        self.trend: list[PastRun] = []
-        self.problems = [result for result in self.results if result.needs_attention]
+        start_urls = map(findings.display.link, findings.driver.setup.start_urls)
+        self.targets = [*start_urls, *findings.tree.targets.values()]
+        self.ended = time.time()
+        self.seconds = time.monotonic() - findings.driver.began
 
     def __repr__(self) -> str:
         return f"<Report {self.summary}>"
@@ -5757,20 +7148,7 @@ class Report:
 
     @functools.cached_property
     def summary(self) -> dict[str, int]:
-        counts = Counter(result.verdict for result in self.results)
-        return {"total": len(self.results), **{verdict: counts[verdict] for verdict in VERDICTS}}
-
-    @functools.cached_property
-    def shortfall(self) -> str | None:
-        """Why the job was not done in full."""
-        if stopped := self._findings.stopped:
-            return f"{stopped}; {counted(self._findings.unchecked, 'link')} left unchecked"
-        for result in self.results:
-            if result.start and result.verdict in ("unverified", "skipped"):
-                return f"the start URL {result.url} is {result.verdict} ({result.reason})"
-            if result.detail == GIVEN_UP and result.internal and not result.redirects:
-                return f"gave up on {site_of(result.link)} ({result.reason}: {remedy_for(result)})"
-        return self._findings.barred
+        return summary_of(self.results)
 
     @property
     def complete(self) -> bool:
@@ -5803,7 +7181,8 @@ class Report:
         return by_type[self.options.report_type]
 
     def with_sources(self, results: list[Result]) -> list[Result]:
-        self._findings.locate(results)
+        """Find the places of just these results, where asking one would find those of all."""
+        self._findings.places.prepare(result.link for result in results)
         return results
 
     def statistics(self) -> list[str]:
@@ -5819,9 +7198,8 @@ class Report:
             lines.append(omissions[0].upper() + omissions[1:] + ".")
         if self.fixed is not None:
             new = sum(bool(result.new) for result in self.problems)
-            lines.append(
-                f"{new} new, {len(self.problems) - new} as before, {len(self.fixed)} fixed."
-            )
+            old = len(self.problems) - new
+            lines.append(f"{new} new, {old} as before, {len(self.fixed)} fixed.")
         return lines
 
     def omissions(self) -> Iterator[str]:
@@ -5832,25 +7210,22 @@ class Report:
             yield f"{count} {verdict} ({reason}: {remedy})"
         if timeouts := sum(result.reason == "timeout" for result in self.problems):
             yield f"{timeouts} timed out after {self.options.timeout:g} s (--timeout)"
-        if unfollowed := self._findings.unfollowed():
-            options = self.options
-            limits = {"--depth": options.depth is not None, "--within": options.within}
-            remedy = ", ".join(name for name, given in limits.items() if given) or "-r"
-            yield f"{counted(unfollowed, 'page')} not followed ({remedy})"
-        if unread := self._findings.unread_seeds():
-            yield f"no page or XML sitemap to read at {first_of(unread)}"
         if self.orphans and self._findings.has_blind_spots:
             yield "the orphans may be linked from pages that could not be read"
-        yield from (f"no sitemap at {url}" for url in sorted(self._findings.missing_sitemaps))
-        yield from self._findings.notes
+        yield from self.notes
+
+
+def summary_of(results: list[Result]) -> dict[str, int]:
+    counts = Counter(result.verdict for result in results)
+    return {"total": len(results), **{verdict: counts[verdict] for verdict in VERDICTS}}
 
 
 def remedy_for(result: Result) -> str:
-    if result.reason != "ignored":
-        return REMEDIES[result.reason or ""]
-    if result.link.startswith(Mark.UNROOTED):
+    if result.reason == "ignored" and mark_of(result.link) == Mark.UNROOTED:
         return "--root"
-    return "--internal" if result.internal and not result.redirects else "--external"
+    if result.reason == "ignored" and result.internal and not result.redirects:
+        return "--internal"
+    return REASONS[result.reason or ""].remedy
 
 
 # == History =======================================================================================
@@ -5867,67 +7242,74 @@ def timestamp(seconds: float) -> str:
 
 
 class History:
-    """Compares a run with the last complete one over the same targets."""
+    """Compares a run's results with the problems that earlier runs have reported."""
 
-    def __init__(self, store: Store, findings: Findings, report: Report) -> None:
-        self.store, self.findings, self.report = store, findings, report
-        settings = [getattr(report.options, name) for name in REACH_OPTIONS]
-        patterns = [list(map(as_text, p)) for p in (report.options.exclude, report.options.include)]
+    def __init__(self, store: Store, findings: Findings, is_complete: bool) -> None:
+        self.store, self.findings, self.is_complete = store, findings, is_complete
+        options = findings.options
+        settings = [getattr(options, name) for name in REACH_OPTIONS]
+        patterns = [list(map(as_text, given)) for given in (options.exclude, options.include)]
         self.reach = digest(repr((settings, patterns)))
-        counts = (report.summary[name] for name in ("total", "broken", "unverified"))
-        self.run = PastRun(time.time(), *counts)
-        self.problems: list[Problem] = []
+        self.now = time.time()
+        self.past = {problem.link: problem for problem in store.past_problems()}
+        self.open: dict[str, Problem] = {}  # What the next run must know, once this one is told.
 
-    def annotate(self) -> None:
-        report, past = self.report, {p.link: p for p in self.store.past_problems()}
-        self.problems = [
-            self.date(result, past.pop(result.link, None)) for result in report.problems
-        ]
-        # A problem that this run could not have seen is neither fixed nor forgotten.
-        fixed = {p for p in past.values() if self.works_again(p) or self.was_removed(p)}
-        self.problems += [problem for problem in past.values() if problem not in fixed]
-        report.fixed = sorted(problem.url for problem in fixed)
-        report.trend = [*self.store.past_runs(), self.run][-RUNS_KEPT:]
-
-    def date(self, result: Result, before: Problem | None) -> Problem:
-        """Mark a result as new or old, and return what the next run must know of it."""
+    def dated(self, result: Result) -> Result:
+        """Return a result marked as new or old."""
+        if not result.needs_attention:
+            return result
+        before = self.past.get(result.link)
         if before and before.verdict != "broken" and result.verdict == "broken":
             before = None  # It was only in doubt, so its death is news.
-        result.new = not before
-        result.since = before.since if before else timestamp(self.run.started)
+        since = before.since if before else timestamp(self.now)
         verdict = before.verdict if before else result.verdict
         pages = "\n".join({source.page for source in result.sources})
-        return Problem(
-            result.url, result.link, verdict, result.since, self.run.started, self.reach, pages
+        self.open[result.link] = Problem(
+            result.url, result.link, verdict, since, self.now, self.reach, pages
         )
+        return result._replace(new=not before, since=since)
+
+    def changes(self, results: list[Result]) -> Changes:
+        """Compare the dated results. A problem that was out of sight is not forgotten."""
+        # A page that has only just gone may be back tomorrow, with all that lay behind it.
+        just_gone = any(
+            r.internal and r.new and r.reason in ("status", "soft-404") for r in results
+        )
+        saw_all = not (just_gone or self.findings.has_blind_spots)
+        fixed = []
+        for link in self.past.keys() - self.open.keys():
+            problem = self.past[link]
+            if self.is_complete and (
+                self.works_again(problem) or self.was_removed(problem, saw_all)
+            ):
+                fixed.append(self.findings.display.redact(problem.url))
+            else:
+                self.open[link] = problem
+        if self.is_complete:
+            summary = summary_of(results)
+            run = PastRun(self.now, summary["total"], summary["broken"], summary["unverified"])
+            self.store.finish_run(run, signed_in=bool(self.findings.driver.last_look))
+        return Changes(sorted(fixed), self.store.past_runs()[-RUNS_KEPT:])
 
     def works_again(self, problem: Problem) -> bool:
         url, _, fragment = problem.link.partition("#")
         visit = self.findings.visits.get(url)
-        if not (visit and visit.result and visit.result.verdict == "ok"):
+        if not (visit and visit.chain and visit.verdict is OK):
             return False
         if fragment:
-            return bool(visit.page and not lacks_anchor(visit.page, fragment))
-        return not (problem.verdict == "ok" and visit.result.has_moved)
+            page = self.findings.crawler.anchors.pages.get(url)
+            return bool(page and not lacks_anchor(page, fragment))
+        return not (problem.verdict == "ok" and moved_to(visit.chain))
 
-    def was_removed(self, problem: Problem) -> bool:
-        linked = any(
-            problem.link in links for links in (self.findings.visits, *self.findings.depths)
-        )
-        if linked or not self.report.complete or problem.reach != self.reach:
+    def was_removed(self, problem: Problem, saw_all: bool) -> bool:
+        every_link: list[Collection[str]] = [self.findings.visits]
+        every_link += self.findings.crawler.link_depths.values()
+        if problem.reach != self.reach or any(problem.link in links for links in every_link):
             return False
-        return self.saw_all or self.findings.pages_read >= set(problem.pages.split("\n"))
+        return saw_all or self.findings.pages_read >= set(problem.pages.split("\n"))
 
-    @functools.cached_property
-    def saw_all(self) -> bool:
-        """A page that has only just gone may be back tomorrow, with all that lay behind it."""
-        just_gone = (r.internal and r.new and r.reason == "status" for r in self.report.problems)
-        return not (self.findings.has_blind_spots or any(just_gone))
-
-    def save(self, delivered: bool) -> None:
-        """News that was not delivered is still news for the next run."""
-        if not self.findings.stopped:
-            self.store.finish(self.run, self.problems if delivered else self.store.past_problems())
+    def save(self) -> None:
+        self.store.save_problems(self.open.values())
 
 
 # == Formats =======================================================================================
@@ -5935,16 +7317,16 @@ class History:
 FEW_PLACES = 5
 
 
-def status_line(result: Result, report_type: str) -> str | None:
-    """Return a result's line in the `lines` format, if it has one."""
-    if report_type == "summary" or result.verdict == "skipped":
-        return None
-    if result.reason == "anchor":
-        return f"anchor: {result.url}"
-    bad_status = result.is_problem and result.reason != "whitespace" and (result.status or 0) >= 400
-    if bad_status or (result.status and report_type == "all"):
-        return f"{result.status}: {result.url}"
-    return None
+def status_line(result: Result) -> str:
+    """Return a result's line in the `lines` format."""
+    return f"{'redirect' if result.fails and result.moved_to else result.label}: {result.url}"
+
+
+def is_dead_url(result: Result) -> bool:
+    """Say whether a result has a line on stdout by default."""
+    if result.reason in ("anchor", "soft-404"):
+        return result.verdict == "broken"
+    return result.is_problem and result.label.isdigit()
 
 
 def remarks(result: Result) -> list[str]:
@@ -5954,7 +7336,7 @@ def remarks(result: Result) -> list[str]:
         said.append(
             "unverified" if result.label == result.reason else f"unverified: {result.reason}"
         )
-    if result.redirects and (result.is_problem or not result.has_moved):
+    if result.redirects and not result.moved_to:
         said.append(f"redirects to {result.redirects[-1].url}")
     if result.hint:
         said.append(f"did you mean {result.hint}?")
@@ -5964,7 +7346,7 @@ def remarks(result: Result) -> list[str]:
 
 
 def headline(result: Result) -> str:
-    moved = f" -> {result.redirects[-1].url}" if result.has_moved and result.redirects else ""
+    moved = f" -> {result.moved_to}" if result.moved_to else ""
     said = "; ".join(remarks(result))
     return f"{result.label} {result.url}{moved}" + (f" ({said})" if said else "")
 
@@ -5983,6 +7365,8 @@ def places_to_fix(report: Report) -> Iterator[str]:
     if report.options.report_type == "summary":
         return
     for result in report.problems:
+        if result.reason == "offline":  # One message covers them all.
+            continue
         title = headline(result)
         for source in result.sources[:FEW_PLACES]:
             yield f"{place(source)}: {title}"
@@ -5995,7 +7379,7 @@ def places_to_fix(report: Report) -> Iterator[str]:
 
 
 def group_of(result: Result) -> str:
-    return "redirected" if result.has_moved else result.verdict
+    return "redirected" if result.moved_to else result.verdict
 
 
 def groups(results: Iterable[Result]) -> dict[str, list[Result]]:
@@ -6025,12 +7409,17 @@ def outcome(report: Report) -> str:
 
 def listed_places(report: Report) -> dict[Result, list[Source]]:
     """Map each listed result to its places, which only problems and permanent redirects show."""
-    placed = report.with_sources([r for r in report.listed() if r.is_problem or r.has_moved])
+    placed = report.with_sources([r for r in report.listed() if r.is_problem or r.moved_to])
     return {**{result: [] for result in report.listed()}, **{r: r.sources for r in placed}}
 
 
 def as_lines(report: Report) -> Iterator[str]:
-    return filter(None, (status_line(r, report.options.report_type) for r in report.listed()))
+    """A file has no stderr beside it, so it also gets the dead links that have no status."""
+    lists_all = report.options.report_type == "all"
+    for result in report.listed():
+        is_wanted = lists_all or result.fails or result.verdict == "broken" or is_dead_url(result)
+        if is_wanted and result.verdict != "skipped":
+            yield status_line(result)
 
 
 def as_plain(report: Report) -> Iterator[str]:
@@ -6149,7 +7538,7 @@ def annotations_for(result: Result) -> Iterator[str]:
 
 def as_github(report: Report) -> Iterator[str]:
     for result in listed_places(report):
-        if result.is_problem or result.has_moved:
+        if result.is_problem or result.moved_to:
             yield from annotations_for(result)
     for title, urls in url_lists(report).items():
         yield from (workflow_command("notice", url, title=title) for url in urls)
@@ -6341,7 +7730,7 @@ def review_row(result: Result) -> str:
     parts = [f"<p><b>{result.label}</b> {hyperlink(result.url)}{hops}</p>"]
     parts += [f'<p class="dim">{html.escape(said)}</p>'] if said else []
     parts += ["<ul>", *map(review_place, sources[:FEW_PLACES]), "</ul>"] if sources else []
-    if len(sources) > FEW_PLACES and (result.is_problem or result.has_moved):
+    if len(sources) > FEW_PLACES and (result.is_problem or result.moved_to):
         rest = "".join(map(review_place, sources[FEW_PLACES:]))
         parts += [f"<details><summary>{more_places(result)}</summary><ul>{rest}</ul></details>"]
     elif len(sources) > FEW_PLACES:
@@ -6443,27 +7832,17 @@ def mail_trouble(error: Exception) -> str:
 
 # == Runs ==========================================================================================
 
-FORMATS: dict[str, Callable[[Report], Iterator[str]]] = dict(
-    zip(
-        FORMAT_NAMES,
-        (as_lines, as_plain, as_json, as_csv, as_junit, as_github, as_markdown, as_html),
-    )
-)
-FORMAT_OF_EXTENSION = {
-    ".txt": "plain",
-    ".json": "json",
-    ".csv": "csv",
-    ".xml": "junit",
-    ".md": "markdown",
-    ".html": "html",
-    ".htm": "html",
+# A new format needs a row here, and its name in FORMAT_NAMES.
+FORMATS: dict[str, Callable[[Report], Iterator[str]]] = {
+    "lines": as_lines,
+    "plain": as_plain,
+    "json": as_json,
+    "csv": as_csv,
+    "junit": as_junit,
+    "github": as_github,
+    "markdown": as_markdown,
+    "html": as_html,
 }
-
-
-def format_of(options: Options) -> str:
-    extension = os.path.splitext(options.output or "")[1].lower()
-    fallback = "plain" if options.address else "lines"
-    return options.format or FORMAT_OF_EXTENSION.get(extension, fallback)
 
 
 def encoded(lines: Iterable[str], options: Options) -> bytes:
@@ -6520,26 +7899,46 @@ def check_outputs(options: Options, targets: Targets) -> None:
         raise UsageError("--mirror needs a URL as a target")
 
 
+def helpers_for(setup: Setup, is_command: bool) -> int:
+    """Helper processes pay for themselves on a crawl, or on more than a few files."""
+    options = setup.options
+    if options.processes is not None:
+        return options.processes
+    is_crawl = setup.start_urls and (
+        options.sitemap or "follow" in (options.internal, options.external)
+    )
+    is_large = is_crawl or max(len(setup.tree.start_files), len(setup.start_urls)) >= 48
+    count = min(usable_cores(), MOST_HELPERS, affordable(options.threads) // 4)
+    return count if is_command and is_large and count > 1 else 0
+
+
 class Run(contextlib.ExitStack):
     """One run. All that can be wrong with its options and outputs is found before any request."""
 
     def __init__(self, typed: Iterable[str], options: Options, is_command: bool = False) -> None:
         super().__init__()
-        self.options, self.targets, self.is_command = options, Targets(typed), is_command
-        mirror = Mirror(options.mirror, options.clean) if options.mirror else None
-        access, tree = Access(options, self.targets), Tree(self.targets.paths, options)
-        wants_markup = options.show_source or options.address or options.state or mirror
-        only_places = is_command and format_of(options) == "lines" and not wants_markup
-        self.setup = Setup(options, access, tree, mirror, keeps_markup=not only_places)
+        self.options, self.is_command = options, is_command
+        targets = Targets(typed)
+        mirror = Mirror(options.mirror, options) if options.mirror else None
+        tree = Tree(targets.paths, options)
+        wants_markup = (
+            options.show_source or options.address or options.state or options.has_session
+        )
+        only_places = is_command and format_of(options) == "lines" and not (wants_markup or mirror)
+        access = Access(options, targets)
+        self.setup = Setup(options, access, tree, targets.links, mirror, not only_places)
+        self.display = Display(tree, targets.secrets)
         if unknown := set(options.types).difference(LINK_TAGS):
             raise UsageError(f"--types: {min(unknown)!r} is not one of {', '.join(LINK_TAGS)}")
         if options.ca_file or options.client_cert or options.tls:
             tls_context(options.ca_file, options.client_cert, insecure=True)
-        check_outputs(options, self.targets)
-        self.baseline = Baseline(options.baseline) if options.baseline else None
-        self.new_baseline = options.write_baseline and Baseline(options.write_baseline, False)
+        check_outputs(options, targets)
+        self.baseline = Baseline(options.baseline, self.display) if options.baseline else None
+        self.new_baseline = None
+        if options.write_baseline:
+            self.new_baseline = Baseline(options.write_baseline, self.display, must_exist=False)
         self.log = Log(options)
-        self.delivered = False
+        self.history: History | None = None
 
     def open_store(self) -> Store | None:
         mirror, path = self.setup.mirror, self.options.state
@@ -6548,7 +7947,7 @@ class Run(contextlib.ExitStack):
             path = path or mirror.state
         if not path:
             return None
-        names = "\n".join(sorted({*self.targets.links, *self.setup.tree.targets}))
+        names = "\n".join(sorted({*self.setup.start_urls, *self.setup.tree.targets}))
         store = Store(path, self.setup, digest(names))
         self.callback(store.close)
         if mirror:
@@ -6556,47 +7955,90 @@ class Run(contextlib.ExitStack):
         return store
 
     def check(self, watcher: Watcher) -> Report:
-        began = time.monotonic()
         if self.options.log:
             self.enter_context(self.log.writing_to(self.options.log, self.options.log_rotate))
         store = self.open_store()
-        crawler = Crawler(self.setup, store, watcher, self.log)
-        with contextlib.closing(Crew(self.setup, self.is_command)) as crew:
-            crawler.run(self.targets, crew)
-        findings = Findings(crawler)
-        self.apply_baselines(findings)
-        report = Report(findings, self.targets.names, time.monotonic() - began)
-        hinter = Hinter(findings)
-        for result in report.problems:
-            result.hint = None if watcher.interrupted else hinter.hint(result)
+        findings = self.crawl(store, watcher)
+        shortfall = shortfall_of(findings, bool(store and store.was_signed_in()))
+        if store and shortfall and shortfall.cause in ("login", "start"):
+            store.forget_answers()  # They are not the site's, so a resumed run must ask again.
+        if self.setup.mirror:
+            finish_mirror(self.setup.mirror, findings, shortfall)
+        report = self.report(findings, shortfall, store, with_hints=not watcher.interrupted)
         if store:
             store.commit()
-            history = History(store, findings, report)
-            history.annotate()
-            # The history is saved as the run closes, when it is known whether its news got out.
-            self.push(lambda error, *_: history.save(self.delivered and not error))
         if self.options.log:
+            for result in report.problems:
+                self.log.warning("%s %s", result.label, result.url)
             self.log.info("%s", " ".join(closing_lines(report)), extra={"summary": True})
         return report
 
-    def apply_baselines(self, findings: Findings) -> None:
-        if self.new_baseline and findings.stopped:
-            findings.notes.append("the baseline was not written")
-        elif self.new_baseline:
-            count = counted(self.new_baseline.write(findings), "entry", "entries")
-            findings.notes.append(f"wrote {count} to {self.new_baseline.path}")
-        if self.baseline and (unused := self.baseline.excuse(findings)):
-            phrases = "baseline entry no longer applies", "baseline entries no longer apply"
-            findings.notes.append(f"{counted(unused, *phrases)} (--write-baseline)")
+    def crawl(self, store: Store | None, watcher: Watcher) -> Findings:
+        setup = self.setup
+        crawler = Crawler(setup, Answers(setup, store), self.display, watcher, self.log)
+        workers = WorkerPool(setup, helpers_for(setup, self.is_command), self.is_command)
+        with contextlib.closing(workers):
+            driver = Driver(setup, crawler, workers)
+            if setup.access.login_url:
+                SignIn(setup, setup.access.login_url).run()
+            driver.run()
+        return Findings(driver)
 
-    def deliver(self, report: Report, mail: bool = True) -> None:
-        if report.is_due and self.options.output:
-            write_whole(self.options.output, render(report))
-        if report.is_due and self.options.address and mail:
+    def report(
+        self, findings: Findings, shortfall: Shortfall | None, store: Store | None, with_hints: bool
+    ) -> Report:
+        """Pass the results through --strict, the baselines, the hints and the history."""
+        results, notes = findings.results, list(findings.notes())
+        findings.places.prepare(result.link for result in results if result.needs_attention)
+        if self.options.strict:
+            results = with_padding_condemned(results, findings)
+        if self.new_baseline and shortfall:
+            notes.append("the baseline was not written")
+        elif self.new_baseline:
+            keys = BaselineKeys(findings)
+            count = counted(self.new_baseline.write(results, keys), "entry", "entries")
+            notes.append(f"wrote {count} to {self.new_baseline.path}")
+            results = [r._replace(fails=False) if keys.entries_of(r) else r for r in results]
+        if self.baseline:
+            keys = BaselineKeys(findings)
+            if not shortfall and (obsolete := self.baseline.obsolete(results, keys)):
+                phrases = "baseline entry no longer applies", "baseline entries no longer apply"
+                notes.append(f"{counted(len(obsolete), *phrases)} (--write-baseline)")
+            results = [self.baseline.excuse(result, keys) for result in results]
+        if with_hints:
+            hinter = Hinter(findings)
+            results = [hinter.with_hint(r) if r.verdict == "broken" else r for r in results]
+        changes = None
+        if store:
+            self.history = History(store, findings, is_complete=not shortfall)
+            results = list(map(self.history.dated, results))
+            changes = self.history.changes(results)
+        return Report(findings, results, shortfall, notes, changes)
+
+    def deliver(self, report: Report) -> list[str]:
+        """Write and mail the report if it is due, and say where it went."""
+        options, went = self.options, []
+        if report.is_due and options.output:
+            write_whole(options.output, render(report))
+            went.append(f"written to {options.output}")
+        if report.is_due and options.address:
             send_mail(report)
+            went.append(f"mailed to {', '.join(options.address)}")
         if self.log.trouble:
             raise UsageError(self.log.trouble)
-        self.delivered = True
+        return went
+
+    def mark_as_told(self) -> None:
+        """Until this is called, the run's news is still news for the next."""
+        if self.history:
+            self.history.save()
+
+
+def finish_mirror(mirror: Mirror, findings: Findings, shortfall: Shortfall | None) -> None:
+    if shortfall and shortfall.cause == "login":
+        mirror.discard_staged()
+    elif findings.driver.last_look or not findings.driver.stopped:
+        mirror.commit_staged()
 
 
 Target = Union[str, "os.PathLike[str]"]
@@ -6617,6 +8059,7 @@ def crawl_with_options(
     with Run(names_of(targets), load_options(options or {})) as run:
         report = run.check(Watcher())
         run.deliver(report)
+        run.mark_as_told()
         return report
 
 
@@ -6647,6 +8090,7 @@ A TIME is 90, 90s, 15m, 2h or 1d. A SIZE is 500k or 32M."""
 EXIT_STATUSES = """\
 exit status: 0 nothing fails under --fail-on; 1 something does; 2 the job could
 not be done in full; 130 Ctrl-C; 141 stdout was closed; 143 SIGTERM"""
+SAME_SIGNAL = 0.25  # `timeout` signals the process and then its group, within this many seconds.
 COLOURS = {"broken": 31, "unverified": 33, "ok": 32}
 
 
@@ -6776,12 +8220,14 @@ class Presenter(Watcher):
 
     def __init__(self, run: Run, terminal: Terminal) -> None:
         self.run, self.options, self.terminal = run, run.options, terminal
-        # With a file or an address, the report is printed only after it has been delivered.
-        self.prints = not (self.options.output or self.options.address)
-        self.format = format_of(self.options)
+        self.is_sent_elsewhere = bool(self.options.output or self.options.address)
+        self.prints_lines = format_of(self.options) == "lines" and not self.is_sent_elsewhere
+        self.wants_sound_links = self.options.report_type == "all"
         self.said: set[str] = set()
-        self.broken = self.signal = 0
-        self.mailing = False
+        self.broken = 0
+        self.signal = 0
+        self.signalled_at = 0.0
+        self.is_mailing = False
         self.began = self.last_progress = time.monotonic()
         if self.options.verbose:
             run.log.addHandler(LogLines(terminal))
@@ -6792,10 +8238,13 @@ class Presenter(Watcher):
                 signal.signal(number, self.interrupt)
 
     def interrupt(self, number: int, _: object) -> None:
-        """The first signal asks for what is known. A second one does not wait for it."""
-        impatient = self.interrupted or self.mailing
+        """The first signal asks for what is known. A later one does not wait for it."""
+        if time.monotonic() < self.signalled_at + SAME_SIGNAL:
+            return
+        is_first = not self.interrupted
         self.interrupted, self.signal = True, number
-        if impatient:
+        self.signalled_at = time.monotonic()
+        if self.is_mailing or not is_first:
             raise KeyboardInterrupt
         if sys.platform != "win32":
             signal.signal(signal.SIGALRM, self.leave_if_stuck)
@@ -6806,21 +8255,26 @@ class Presenter(Watcher):
             os._exit(128 + self.signal)
 
     def found(self, result: Result) -> None:
-        if not (result.needs_attention or self.options.report_type == "all"):
-            return
+        """Show at once what no later step can change: a baseline, --strict, or being offline."""
         self.broken += result.verdict == "broken"
-        # Whether a baseline excuses a link is known only with all of its places.
-        excusable = self.run.baseline and result.needs_attention
-        if self.options.when == "always" and not excusable:
+        if result.verdict == "ok":
+            is_final = not (self.options.strict or result.fails)
+        else:
+            is_final = result.verdict == "broken" and not self.run.baseline
+            is_final = is_final and result.reason not in UNREACHABLE
+        if is_final and self.options.when == "always":
             self.show(result)
 
     def show(self, result: Result) -> None:
-        line = status_line(result, self.options.report_type)
-        if line and self.prints and self.format == "lines" and self.is_news(line):
+        report_type = self.options.report_type
+        has_line = result.verdict != "skipped" if report_type == "all" else is_dead_url(result)
+        line = status_line(result)
+        if self.prints_lines and has_line and report_type != "summary" and self.is_news(line):
             label, _, rest = line.partition(":")
             label = painted(label, result.verdict) if self.terminal.colours_stdout else label
             self.terminal.data(encoded([f"{label}:{rest}"], self.options))
-        if (result.verdict == "broken" or result.fails) and not status_line(result, "errors"):
+        is_error = (result.verdict == "broken" or result.fails) and not is_dead_url(result)
+        if is_error and not self.is_sent_elsewhere:
             detail = f" ({result.detail})" if result.detail else ""
             if self.is_news(message := f"{result.url} - {result.reason or 'redirect'}{detail}"):
                 self.terminal.error(message)
@@ -6835,38 +8289,45 @@ class Presenter(Watcher):
         if self.options.quiet or not (live or self.options.progress):
             return
         if live or now - self.last_progress >= 2 or self.last_progress == self.began:
-            self.last_progress, rate = now, done / (now - self.began)
+            self.last_progress = now
+            rate = done / (now - self.began)
             line = f"{done} done, {queued} queued, {self.broken} broken, {rate:.0f}/s"
             (self.terminal.progress if live else self.terminal.say)(line)
 
     def conclude(self, report: Report) -> int:
         """Deliver the report, printing it if it cannot go where it should, and give the status."""
-        trouble = None
-        try:
-            self.mailing = bool(self.options.address) and not self.interrupted
-            self.run.deliver(report, self.mailing)
-        except (UsageError, KeyboardInterrupt) as error:
-            trouble = str(error) or "interrupted before the report was delivered"
-        self.mailing = False
-        unsent = self.interrupted and self.options.address
-        self.prints |= bool(self.options.console or trouble or unsent)
+        went, trouble = self.deliver(report)
         if report.is_due:
-            self.present(report)
+            self.present(report, went)
         for message in filter(None, (report.shortfall, trouble)):
             self.terminal.error(message)
+        if not trouble:
+            self.run.mark_as_told()
         if self.signal:
             return 128 + self.signal
         return 2 if trouble else report.exit_status
 
-    def present(self, report: Report) -> None:
+    def deliver(self, report: Report) -> tuple[list[str], str | None]:
+        """Return where the report went, or why it did not."""
+        try:
+            if self.interrupted and self.options.address:
+                raise KeyboardInterrupt
+            self.is_mailing = bool(self.options.address)  # A mail server may keep us for minutes.
+            return self.run.deliver(report), None
+        except (UsageError, KeyboardInterrupt) as error:
+            return [], str(error) or "interrupted before the report was delivered"
+
+    def present(self, report: Report, went: list[str]) -> None:
+        name = format_of(self.options)
         for result in report.listed() or report.problems:
             self.show(result)
-        printed = self.format if self.prints else "lines"
-        if printed != "lines":
+        is_printed = not self.prints_lines and (self.options.console or not went)
+        if is_printed:
             self.terminal.data(render(report))
-        if not self.options.quiet and printed != "plain":
-            places = places_to_fix(report) if printed == "lines" else ()
-            self.terminal.say(*places, *report.statistics())
+        if not self.options.quiet and not (is_printed and name == "plain"):
+            places = places_to_fix(report) if self.prints_lines else ()
+            destinations = [f"Report {' and '.join(went)}."] if went else []
+            self.terminal.say(*places, *report.statistics(), *destinations)
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -6893,6 +8354,8 @@ def main(arguments: Sequence[str]) -> int:
 def command() -> NoReturn:
     """The entry point, which has the process to itself."""
     gc.set_threshold(100_000, 100)  # A crawl makes millions of objects and next to no cycles.
+    with contextlib.suppress(RuntimeError, ValueError):
+        threading.stack_size(1 << 20)  # There may be hundreds, and none goes deep.
     for name in "stdin", "stdout", "stderr":
         if getattr(sys, name) is None:  # The caller has closed it.
             setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "r+"))

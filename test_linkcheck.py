@@ -3,12 +3,15 @@
 import base64
 import contextlib
 import csv
+import datetime
 import email
 import email.policy
+import errno
 import gzip
 import html
 import html.parser
 import io
+import itertools
 import json
 import logging
 import os
@@ -24,6 +27,7 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.parse
 import zlib
 from collections import Counter, deque, namedtuple
 from pathlib import Path
@@ -46,7 +50,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 # == Harness =======================================================================================
 
-Request = namedtuple("Request", "method target headers connection")
+Request = namedtuple("Request", "method target headers connection body")
 
 
 def reply(status=200, body="", kind="text/html", headers=()):
@@ -111,8 +115,11 @@ class Site(Server):
     """`site[target] = answer`, and `site / target` is its URL.
 
     An answer is HTML, a whole response in bytes, an iterable of bytes after which the connection
-    closes, or a function of the request that returns one of these.
+    closes, or a function of the request that returns one of these. A probe for a name that cannot
+    exist gets 404 and is not logged, unless the site `catches_all`.
     """
+
+    catches_all = False
 
     def __init__(self, tls=None):
         self.tls, self.routes, self.log, self.fallback = tls, {}, [], reply(404)
@@ -142,7 +149,11 @@ class SiteHandler(socketserver.BaseRequestHandler):
                 lines = iter(lambda: reader.readline().decode("latin-1").strip(), "")
                 fields = (line.partition(":") for line in lines)
                 headers = {name.lower(): value.strip() for name, _, value in fields}
-                request = Request(first[0], first[1], headers, self.client_address)
+                body = reader.read(int(headers.get("content-length", 0)))
+                request = Request(first[0], first[1], headers, self.client_address, body)
+                if "linkcheck-probe-" in request.target and not site.catches_all:
+                    peer.sendall(reply(404))
+                    continue
                 site.log.append(request)
                 if not self.answer(request, peer):
                     return
@@ -672,13 +683,28 @@ def test_unfinished_markup_is_not_scanned_again_for_each_chunk(tail):
 
 
 def test_no_text_trips_the_small_parsers():
-    pieces = [*"()'\"\\,;:/*$% \n#é", "url(", "@import", "/*", "1x", "allow:", "user-agent:*\n"]
+    pieces = [*"()'\"\\,;:/*$% \n#é", "url(", "@import", "/*", "1x"]
     pick = random.Random(2)
     for _ in range(3000):
         text = jumble(pick, pieces, 14)
         assert all(0 <= offset < len(text) for (offset, *_), _ in linkcheck.css_links(text))
         assert all(url and url in text and " " not in url for url in linkcheck.srcset_links(text))
-        assert linkcheck.Robots(text, "bot").allows("http://h.test/robots.txt")
+
+
+def test_robots_rules_agree_with_a_regular_expression():
+    pick, forbidden = random.Random(2), 0
+    for _ in range(2000):
+        rules = [
+            ("/" + jumble(pick, "ab/*", 5) + pick.choice(["", "$"]), pick.random() < 0.4)
+            for _ in range(3)
+        ]
+        path = "/" + jumble(pick, "ab/", 6)
+        matching = [(len(r), allows) for r, allows in rules if re.match(r.replace("*", ".*"), path)]
+        text = "".join(f"{'Allow' if allows else 'Disallow'}: {rule}\n" for rule, allows in rules)
+        allowed = linkcheck.Robots("User-agent: *\n" + text, "bot").allows("http://h.test" + path)
+        assert allowed == max(matching, default=(0, True))[1]
+        forbidden += not allowed
+    assert forbidden > 300
 
 
 # == Markdown ======================================================================================
@@ -820,6 +846,11 @@ def test_a_failing_robots_txt_or_sitemap_is_no_success(site):
     assert site / "/sitemap.xml" in broken(check(site / "/", sitemap=True))
 
 
+def test_a_robots_txt_that_cannot_be_read_forbids(site):
+    site["/"], site["/robots.txt"] = links("/private"), []
+    assert (crawl(site / "/", robots=True).exit_status, site.hits("/private")) == (2, 0)
+
+
 def test_a_crawl_delay_belongs_to_the_agents_above_it():
     text = "User-agent: slow\nCrawl-delay: 3\nUser-agent: *\nDisallow: /x"
     assert [linkcheck.Robots(text, agent).delay for agent in ("slow", "us")] == [3, 0]
@@ -880,6 +911,17 @@ def test_every_occurrence_has_its_place_and_text(site):
 def test_the_first_base_applies_to_the_whole_page(site):
     site["/"] = links("a") + '<base target=x><base href="/one/"><base href="/two/">' + links("#b")
     assert broken(check(site / "/")) == [site / "/one/", site / "/one/a"]
+
+
+def test_the_refresh_header_is_a_link(site):
+    site["/"] = reply(headers=["Refresh: 0; url=/gone"])
+    assert broken(check(site / "/")) == [site / "/gone"]
+
+
+def test_links_in_a_style_attribute_count_as_style(site):
+    site["/"] = '<a href="/a" style="background:url(/b)">'
+    found = [broken(check(site / "/", types=tag)) for tag in ("a", "style")]
+    assert found == [[site / "/a"], [site / "/b"]]
 
 
 def test_a_bomb_stops_at_the_size_limit(site):
@@ -1091,8 +1133,8 @@ def test_a_later_run_replaces_only_with_whole_and_changed_files(site):
 def test_an_archive_is_saved_as_it_is_and_an_empty_answer_replaces_nothing(site):
     archive = gzip.compress(bytes(9999))
     site["/a.tar.gz"] = in_turn(reply(200, archive, "application/gzip", [GZIP]), reply(204))
-    for _ in range(2):
-        assert check(site / "/a.tar.gz", mirror="m", max_page_size=9).is_ok
+    for exit_status in 0, 2:
+        assert check(site / "/a.tar.gz", mirror="m", max_page_size=9).exit_status == exit_status
         assert mirrored(site)["a.tar.gz"].read_bytes() == archive
 
 
@@ -1123,6 +1165,12 @@ def test_a_mirror_that_cannot_be_written_is_no_broken_link(site):
 )
 def test_clean_strips_active_content_and_keeps_every_other_byte(markup, left):
     assert linkcheck.cleaned(markup, "text/html") == left
+
+
+def test_a_clean_mirror_is_checked_with_its_scripts_and_saved_without(site):
+    site["/"] = "<p onclick=x()>Hello<script src=/gone.js></script>"
+    assert broken(check(site / "/", mirror="m", clean=True)) == [site / "/gone.js"]
+    assert mirrored(site)["index.html"].read_text() == "<p>Hello"
 
 
 # == Access ========================================================================================
@@ -1399,7 +1447,7 @@ def test_only_a_get_may_condemn(site, other):
 
 
 def test_a_host_that_ignores_head_is_not_down(site, other, monkeypatch):
-    monkeypatch.setitem(linkcheck.SILENCES, False, 2)
+    monkeypatch.setattr(linkcheck, "MOST_SILENCES", 3)
     site["/"] = links(*(other / f"/{n}" for n in range(8)))
     other.fallback = lambda request: (
         "ok" if request.method == "GET" else other.ended.wait() and "late"
@@ -1414,15 +1462,155 @@ def test_our_own_bug_is_raised_and_never_a_verdict(site, monkeypatch):
         check(site / "/")
 
 
+# == Logins ========================================================================================
+
+
+def is_member(request):
+    return "sid=good" in request.headers.get("cookie", "")
+
+
+def cookie_file(value="good"):
+    write({f"{value}.txt": f"127.0.0.1\tFALSE\t/\tFALSE\t0\tsid\t{value}"})
+    return f"{value}.txt"
+
+
+@pytest.mark.parametrize(
+    ("for_strangers", "sign"),
+    [
+        (links("/staff"), "links ask for a login"),
+        (reply(401), "links ask for a login"),
+        (links("/w?title=Special:UserLogin"), "offer to sign in"),
+        ("<form><input type=password></form>", "offer to sign in"),
+        ("Members only", "the last complete run"),
+    ],
+)
+def test_a_login_that_does_not_hold_changes_no_record(site, for_strangers, sign):
+    site["/"] = lambda r: links("/logout", "/gone") if is_member(r) else for_strangers
+    site["/staff"], site["/login"] = redirect("/login", 302), "ok"
+    options = {"mirror": "m", "write_baseline": "known.txt"}
+    assert check(site / "/", cookies=cookie_file(), **options).is_ok
+    files = [Path("known.txt"), *mirrored(site).values()]
+    before = [path.read_bytes() for path in files]
+    report = check(site / "/", cookies=cookie_file("stale"), **options)
+    assert (report.exit_status, report.fixed) == (2, []) and sign in report.shortfall
+    assert [path.read_bytes() for path in files] == before and len(mirrored(site)) == 1
+
+
+@pytest.mark.parametrize(
+    "way_out",
+    [
+        "<form action=/logout>",
+        "<a href=/users/sign_out data-method=delete>",
+        "<a href=#>Log out</a>",
+    ],
+)
+def test_any_way_to_sign_out_shows_that_a_login_holds(site, way_out):
+    site["/"], site["/login"] = links("/login") + way_out, "ok"
+    assert crawl(site / "/", cookies=cookie_file()).is_ok
+
+
+def test_a_login_that_ends_in_mid_run_is_noticed(site):
+    site["/"], site["/a"] = in_turn(links("/logout", "/a"), "Members only"), "Members only"
+    report = check(site / "/", cookies=cookie_file(), mirror="m")
+    assert "ended during the run" in report.shortfall and not mirrored(site)
+
+
+def test_cookies_for_another_purpose_have_a_way_out(site):
+    site["/"], site["/login"] = links("/login"), "ok"
+    assert "--no-login-check" in check(site / "/", cookies=cookie_file()).shortfall
+    assert check(site / "/", cookies=cookie_file(), no_login_check=True).is_ok
+
+
+def test_a_stopped_run_with_a_login_is_mirrored_once_it_is_resumed(site):
+    site["/"], site["/a.html"] = links("/logout", "/a.html"), site.silence
+    options = {"cookies": cookie_file(), "mirror": "m", "timeout": 0}
+    assert not check(site / "/", max_time=0.3, **options).complete and not mirrored(site)
+    site["/a.html"] = "ok"
+    assert check(site / "/", resume=True, **options).is_ok and len(mirrored(site)) == 2
+
+
+def serve_login_form(site, action="/session"):
+    fields = '<input type=hidden name=csrf value="a&amp;b"><input name=who><input name=pw '
+    fields += (
+        "type=password><input type=checkbox name=x><button name=go value=1><button name=no>"
+    )
+    form = f'<form><input name=q></form><form method=POST action="{action}">{fields}</form>'
+    site["/login"] = reply(200, form, headers=["Set-Cookie: pre=1"])
+    sessions = itertools.count()
+
+    def sign_in(request):
+        sent = dict(urllib.parse.parse_qsl(request.body.decode(), keep_blank_values=True))
+        right = {"csrf": "a&b", "who": "ann", "pw": "s3cret ü", "go": "1"}
+        if sent == right and "pre=1" in request.headers["cookie"]:
+            return redirect("/admin/", 303, [f"Set-Cookie: sid=good{next(sessions)}"])
+        return site.routes["/login"]
+
+    page = tagged(links("/logout", "/gone"))
+    site["/session"] = sign_in
+    site["/"] = lambda request: page(request) if is_member(request) else redirect("/login", 302)
+    return {"login": site / "/login", "username": "ann", "password": "s3cret ü"}
+
+
+def test_signing_in_through_a_form_keeps_the_state_useful_and_holds_no_secret(site):
+    login = serve_login_form(site)
+    for _ in range(2):
+        report = crawl(site / "/", state="s.db", **login)
+        assert (broken(report), report.complete) == ([site / "/gone"], True)
+    assert sum("if-none-match" in request.headers for request in site.log) == 1
+    assert not any("authorization" in request.headers for request in site.log)
+    assert not site.hits("/admin/") and not re.search(b"s3cret|good", Path("s.db").read_bytes())
+
+
+def test_a_failed_sign_in_is_an_error(site):
+    with pytest.raises(UsageError, match="check the name and the password"):
+        check(site / "/", **{**serve_login_form(site), "password": "wrong"})
+
+
+@pytest.mark.parametrize("by_redirect", [False, True])
+def test_the_password_goes_only_to_a_named_origin(site, other, by_redirect):
+    login = serve_login_form(site, "/hop" if by_redirect else other / "/collect")
+    site["/hop"] = redirect(other / "/collect", 307)
+    with pytest.raises(UsageError, match="the password would go to"):
+        check(site / "/", **login)
+    assert other.log == []
+
+
+@pytest.mark.parametrize("name", ["json", "html", "plain"])
+def test_a_token_in_a_start_url_is_shown_nowhere(site, name):
+    url = site / "/?access_token=t0ken9f3a"
+    site.fallback = redirect("/gone?from=t0ken9f3a")
+    site["/gone?from=t0ken9f3a"] = reply(404)
+    site["/?access_token=t0ken9f3a"] = links("#no", "/x?access_token=t0ken9f3a")
+    done = run(url, "-Svv", "-f", name, "--log", "log", "--write-baseline", "known", "--state", "s")
+    written = done.stdout + done.stderr + Path("log").read_text() + Path("known").read_text()
+    assert "/gone" in written and "t0ken" not in written
+    assert check(url, baseline="known").is_ok
+    assert os.name != "posix" or os.stat("s").st_mode & 0o777 == 0o600
+
+
 # == Workers =======================================================================================
 
 
-def test_helper_processes_give_the_same_report(site):
+def requests_by_helpers(monkeypatch):
+    """Make the threads of this process useless, so that only helpers can get a run done."""
+    monkeypatch.setattr(linkcheck.Threads, "submit", lambda *_: pytest.fail("a helper has died"))
+
+
+def test_spawned_helpers_do_the_work_and_give_the_same_report(site, monkeypatch):
     random_site(site, seed=6)
-    assert facts(crawl(site / "/", processes=2)) == facts(crawl(site / "/", processes=0))
-    copy = shutil.copy(SCRIPT, "other name")
+    alone = facts(crawl(site / "/", processes=0))
+    requests_by_helpers(monkeypatch)
+    assert facts(crawl(site / "/", processes=2)) == alone
+
+
+def test_the_commands_helpers_do_the_work_under_any_name(site):
+    random_site(site, seed=6)
+    text = SCRIPT.read_text(encoding="utf-8")
+    fallback = "if helper.is_ready] or [self.threads]"
+    assert fallback in text
+    write({"other name": text.replace(fallback, "if helper.is_ready]")})
     arguments = site / "/", "-r", "-f", "json", "--print-all", "--processes"
-    assert finish(start(*arguments, 2, script=copy)).stdout == run(*arguments, 0).stdout
+    assert finish(start(*arguments, 2, script="other name")).stdout == run(*arguments, 0).stdout
 
 
 def test_a_program_without_a_main_guard_may_ask_for_helpers():
@@ -1473,6 +1661,40 @@ def test_a_stalled_request_holds_up_no_other_of_its_batch(site):
     assert len(lines) == 499
 
 
+@linux_only
+@pytest.mark.parametrize("limit", ["-n 24", "-v 400000"])
+def test_low_limits_make_a_run_narrower(site, limit):
+    site["/"] = links(*range(200))
+    command = f'ulimit {limit}; exec "$0" "$1" "$2" -rq --per-host 200'
+    arguments = ["bash", "-c", command, sys.executable, SCRIPT, site / "/"]
+    done = subprocess.run(arguments, capture_output=True)
+    assert (done.returncode, len(done.stdout.splitlines()), done.stderr) == (1, 200, b"")
+
+
+def test_a_run_goes_on_when_no_thread_can_be_started(site, monkeypatch):
+    def refuse(thread, start=threading.Thread.start):
+        if thread.name.startswith("linkcheck"):
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    site["/"] = links(*range(20))
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert len(broken(check(site / "/"))) == 20
+
+
+def test_a_request_that_finds_no_file_descriptor_is_made_later(site, monkeypatch):
+    lacking, open_socket = deque([False, True, True]), linkcheck.Dialer.open
+
+    def open_if_any(*arguments):
+        if lacking and lacking.popleft():
+            raise OSError(errno.EMFILE, "Too many open files")
+        return open_socket(*arguments)
+
+    site["/"], site.fallback = links(*range(20)), [reply()]
+    monkeypatch.setattr(linkcheck.Dialer, "open", open_if_any)
+    assert check(site / "/", retries=0).summary["ok"] == 21 and not lacking
+
+
 # == Politeness ====================================================================================
 
 
@@ -1503,7 +1725,7 @@ class Clock:
         return self.now
 
 
-def simulate(monkeypatch, urls, server, **options):
+def simulate(monkeypatch, urls, server, internal=False, **options):
     """Run the scheduler on a simulated clock. `server(url, now)` gives a Response and its delay."""
     clock, starts, out = Clock(), [], []
     monkeypatch.setattr(linkcheck, "time", clock)
@@ -1511,13 +1733,16 @@ def simulate(monkeypatch, urls, server, **options):
     access = linkcheck.Access(linkcheck.load_options(options), linkcheck.Targets(urls[:1]))
     scheduler = linkcheck.Scheduler(access)
     for url in urls:
-        scheduler.add(linkcheck.Job(url, url))
+        scheduler.add(linkcheck.Job(url, url), internal)
     while len(scheduler.finished) < len(urls):
         for batch in scheduler.due_batches():
-            (url,) = batch.jobs
+            ((key, job),) = batch.jobs.items()
+            url = job.url
             starts.append((clock.now - Clock.now, url))
             response, delay = server(url, clock.now - Clock.now)
-            out.append((clock.now + delay, len(starts), batch, [(url, response)]))
+            out.append(
+                (clock.now + delay, len(starts), batch, [(key, response._replace(latency=delay))])
+            )
         out.sort()
         clock.now = (
             min([clock.now + scheduler.seconds_to_next_timer(), *(o[0] for o in out)]) + 1e-6
@@ -1552,11 +1777,73 @@ def test_retry_after_pauses_one_host_while_others_go_on(monkeypatch):
     assert not [url for when, url in starts if 5 < when < 30 or (when > 5 and "b.test" in url)]
 
 
-def test_a_dead_host_costs_a_few_timeouts(monkeypatch):
-    answers, starts = simulate(monkeypatch, numbered(300), lambda *_: SILENT)
-    tried = {url for _, url in starts}
-    assert len(starts) <= 24 and {answers[url] for url in tried} == {"timeout"}
-    assert {answers[url] for url in answers.keys() - tried} == {"host-down"}
+@pytest.mark.parametrize("count", [1, 3, 300])
+def test_a_silent_host_costs_about_one_timeout(monkeypatch, count):
+    answers, starts = simulate(monkeypatch, numbered(count), lambda *_: SILENT)
+    tries = Counter(url for _, url in starts)
+    assert starts[-1][0] < 2.1 and set(tries.values()) == {2} and len(starts) <= 8
+    assert all((answers[url] == "timeout") == (url in tries) for url in answers)
+    assert set(answers.values()) <= {"timeout", "host-down"}
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_a_url_that_stalls_once_gets_its_second_chance(monkeypatch, count):
+    asked = Counter()
+
+    def server(url, now):
+        asked[url] += 1
+        return SILENT if asked[url] == 1 else OK
+
+    answers, _ = simulate(monkeypatch, numbered(count), server)
+    assert set(answers.values()) == {200}
+
+
+def queueing_server(workers, waits):
+    """A server 20 ms away whose workers take 10 ms for an answer."""
+    free = [0.0] * workers
+
+    def server(url, now):
+        begins = max(now + 0.01, min(free))
+        free[free.index(min(free))] = begins + 0.01
+        waits.append(begins - now - 0.01)
+        return linkcheck.Response(200), begins + 0.02 - now
+
+    return server
+
+
+@pytest.mark.parametrize(
+    ("workers", "options", "seconds"),
+    [(999, {"internal": True}, (0, 0.7)), (4, {"internal": True}, (4.9, 5.6)), (999, {}, (7.4, 7.7)),
+     (999, {"internal": True, "per_host": 16}, (3.7, 3.9))],
+)  # fmt: skip
+def test_the_window_fits_the_server(monkeypatch, workers, options, seconds):
+    waits = []
+    _, starts = simulate(monkeypatch, numbered(2000), queueing_server(workers, waits), **options)
+    assert seconds[0] < starts[-1][0] < seconds[1] and sorted(waits)[1800] < 0.05
+
+
+def test_the_window_narrows_at_a_failure():
+    window = linkcheck.Window(8)
+    window.size = 256
+    for _ in range(9):
+        window.note_failure(started=1)
+    assert window.size == 128
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [linkcheck.Response(502), linkcheck.Response(503), linkcheck.Response(error="connect")],
+)
+@pytest.mark.parametrize("count", [22, 300])
+def test_a_host_that_goes_down_is_waited_for_and_then_given_up(monkeypatch, failure, count):
+    def down_until(end):
+        return lambda url, now: (failure, 0.05) if 0.12 < now < end else OK
+
+    answers, _ = simulate(monkeypatch, numbered(count), down_until(25))
+    assert set(answers.values()) == {200}
+    answers, starts = simulate(monkeypatch, numbered(count), down_until(999))
+    assert set(answers.values()) == {200, "host-down"} and 30 < starts[-1][0] < 40
+    assert len(starts) < 70
 
 
 @pytest.mark.parametrize("per_host", [1, 8])
@@ -1568,7 +1855,7 @@ def test_slow_urls_condemn_no_others(monkeypatch, per_host):
 
 
 @pytest.mark.parametrize("status", [429, 503])
-@pytest.mark.parametrize("rate", [1, 5, 50])
+@pytest.mark.parametrize("rate", [0.5, 1, 5, 50])
 @pytest.mark.parametrize("count", [3, 6, 200])
 def test_a_rate_limiter_is_outwaited(monkeypatch, status, rate, count):
     served = [-9.0]
@@ -1623,7 +1910,8 @@ def test_a_host_that_only_fails_has_each_link_tried(monkeypatch):
 
 
 def test_a_link_found_after_its_host_was_given_up_is_still_tried(site, other, monkeypatch):
-    monkeypatch.setitem(linkcheck.SILENCES, False, 1)
+    monkeypatch.setattr(linkcheck, "MOST_SILENCES", 2)
+    monkeypatch.setattr(linkcheck, "FAILURES_IN_A_ROW", 1)
     site["/"], other["/silent"] = links(other / "/silent", "/late"), other.silence
     given_up, found = threading.Event(), linkcheck.Watcher.found
     monkeypatch.setattr(
@@ -1634,7 +1922,7 @@ def test_a_link_found_after_its_host_was_given_up_is_still_tried(site, other, mo
 
 
 def test_giving_up_on_the_site_itself_is_no_success(site, monkeypatch):
-    monkeypatch.setattr(linkcheck, "REFUSAL_PATIENCE", 0)
+    monkeypatch.setattr(linkcheck, "PATIENCE", 0)
     site["/"], site.fallback = links(*range(99)), reply(429)
     assert crawl(site / "/").exit_status == 2
 
@@ -1644,6 +1932,24 @@ def test_retry_after_may_be_a_date_on_the_servers_clock(site):
     site["/"], site["/x"] = links("/x"), reply(429, headers=dates)
     assert problems(check(site / "/")) == {site / "/x": "unverified rate-limit"}
     assert site.hits("/x") == 1
+
+
+def test_retry_after_in_seconds_is_no_dead_link_and_an_endless_one_ends_the_run(site):
+    site["/"], site.fallback = links(*range(40)), reply(503, headers=["Retry-After: 120"])
+    report = check(site / "/")
+    assert (set(problems(report).values()), report.exit_status) == ({"unverified rate-limit"}, 2)
+    assert len(site.log) < 20
+
+
+@pytest.mark.parametrize(
+    "answer", [reply(503, headers=["cf-mitigated: challenge"]), reply(503, "<p>Just a moment...")]
+)
+def test_a_bot_challenge_is_unverified(site, answer):
+    site["/"], site["/x"] = links("/x"), answer
+    assert (problems(check(site / "/")), site.hits("/x")) == (
+        {site / "/x": "unverified refused"},
+        1,
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -1731,6 +2037,23 @@ def test_no_problem_rests_on_a_cached_answer(site, other):
     assert broken(check(site / "/", state="s.db", anchors="all")) == [other / "/#c"]
 
 
+def test_a_cached_redirect_fails_no_run(site, other):
+    site["/"], other["/x"], other["/y"] = links(other / "/x"), in_turn(redirect("/y"), "ok"), "ok"
+    assert [check(site / "/", state="s.db", fail_on="redirect").is_ok for _ in "ab"] == [
+        False,
+        True,
+    ]
+
+
+def test_the_state_is_committed_while_a_request_stalls(site):
+    site["/"], site["/silent"] = links("/silent"), site.silence
+    with start(site / "/", "--state", "s.db", "--timeout", 0) as process:
+        wait_until(lambda: site.hits("/silent") and b"/silent" in Path("s.db").read_bytes())
+        process.kill()
+    with contextlib.closing(sqlite3.connect("s.db")) as database:
+        assert database.execute("SELECT key FROM facts").fetchall() == [(site / "/",)]
+
+
 def test_a_page_modified_this_very_second_is_not_revalidated_by_its_time(site):
     now = "Mon, 01 Jan 2001 00:00:00 GMT"
     site["/"] = reply(headers=[f"Date: {now}", f"Last-Modified: {now}", 'ETag: "3a4fc880-0"'])
@@ -1801,10 +2124,11 @@ def test_a_state_file_of_format_1_opens_whole(other, monkeypatch):
     with contextlib.closing(sqlite3.connect("s.db")) as database:
         database.executescript(FORMAT_1)
     monkeypatch.setenv("http_proxy", other / "")
-    other["http://h.test/"] = lambda request: reply(
-        304 if "if-none-match" in request.headers else 500
-    )
-    report = check("http://h.test/", state="s.db", user_agent="test")
+    with linkcheck.Run(["http://h.test/"], linkcheck.load_options({"state": "s.db"})) as opened:
+        assert opened.open_store().load_page("http://h.test/").links == ["http://h.test/gone"]
+    other["http://h.test/"] = links("/gone")
+    report = check("http://h.test/", state="s.db")
+    assert [run.broken for run in report.trend] == [1, 1]
     (result,) = report.problems
     assert (result.url, result.new, result.since) == (
         "http://h.test/gone",
@@ -1914,7 +2238,7 @@ def test_prefixes_match_whole_hosts_and_segments(prefix, covered):
         "http://h.test:81/docs2",
         "http://h.test.x/docs",
     )
-    covers = linkcheck.Prefix(prefix, "--ignore").covers
+    covers = linkcheck.Prefixes([prefix], "--ignore").covers
     assert "".join(name for name, url in zip("abcd", urls) if covers(url)) == covered
 
 
@@ -1927,6 +2251,42 @@ def test_each_redirect_hop_passes_the_policy(site, other):
     report = crawl(site / "/", external="ignore", exclude="/x$")
     assert [r.reason for r in report.results] == [None, "excluded", "ignored"]
     assert (other.log, site.hits("/x")) == ([], 0)
+
+
+def test_no_redirects_max_redirects_and_include(site):
+    site["/"], site["/a"], site["/b"] = links("/a", "/other"), redirect("/b"), redirect("/c")
+    first = check(site / "/", no_redirects=True, include="/a$").pages
+    assert (first[site / "/a"].status, first[site / "/a"].moved_to) == (301, site / "/b")
+    assert (first[site / "/other"].reason, site.hits("/b")) == ("excluded", 0)
+    reasons = [check(site / "/a", max_redirects=n).results[0].reason for n in (1, 2)]
+    assert reasons == ["redirect-loop", "status"]
+
+
+def test_a_long_list_of_patterns_matches_as_each_one_does():
+    pieces = [
+        "abc",
+        "ab",
+        "/x/",
+        "c?",
+        "(ab|x)",
+        "|",
+        r"\.",
+        ".*",
+        "[ab]",
+        "b{0,2}",
+        "A",
+        "(?i:AB)",
+        "$",
+    ]
+    pick, hits = random.Random(7), 0
+    for _ in range(300):
+        patterns = [re.compile("a" + jumble(pick, pieces, 7) + "bc") for _ in range(20)]
+        indexed = linkcheck.Patterns(patterns)
+        for text in (jumble(pick, ["a", "b", "bc", "abc", "/x/", ".", "A"], 14) for _ in range(10)):
+            want = {pattern for pattern in patterns if pattern.search(text)}
+            assert {match.re for match in indexed.matches(text)} == want
+            hits += len(want)
+    assert hits > 1000 and len(indexed.by_piece) > 2
 
 
 def test_stylesheets_are_read_and_other_pages_are_not(site, other):
@@ -2032,7 +2392,9 @@ def test_an_endless_calendar_ends_at_a_limit_that_is_named(site, option):
     site.fallback = lambda request: links(f"/{int(request.target[1:]) + 1}")
     report = crawl(site / "/0", **option)
     assert (report.complete, report.exit_status) == (False, 2)
-    assert linkcheck.flag_of(*option) in report.shortfall
+    assert (
+        linkcheck.flag_of(*option) in report.shortfall and f"under {site.host}/" in report.shortfall
+    )
 
 
 def sequential_crawl(pages, most):
@@ -2055,15 +2417,195 @@ def sequential_crawl(pages, most):
 def test_any_order_of_answers_matches_a_sequential_crawl(site, monkeypatch, seed):
     pages, pick, add = random_site(site, seed), random.Random(seed), linkcheck.Scheduler.add
 
-    def add_late(scheduler, job):
-        add(scheduler, job)
-        pick.shuffle(scheduler.host(job.url).jobs)
+    def add_late(scheduler, job, internal):
+        add(scheduler, job, internal)
+        pick.shuffle(scheduler.host(job.url).queue)
 
     monkeypatch.setattr(linkcheck.Scheduler, "add", add_late)
     results = crawl(site / "/", depth=seed % 6, per_host=2, anchors="none").results
     found = {r.url[len(site / "") :]: (r.depth, r.verdict == "ok") for r in results}
     assert found == sequential_crawl(pages, seed % 6)
     assert len(site.log) == len({request.target for request in site.log})
+
+
+# == Live sites ====================================================================================
+
+
+def titled(title, *urls):
+    return f"<title>{title}</title>" + links(*urls)
+
+
+def query_of(request):
+    return dict(urllib.parse.parse_qsl(request.target.partition("?")[2]))
+
+
+def shop(request):
+    chosen = query_of(request)
+    filters = ({**chosen, name: value} for name in "abcdef" for value in ("red", "big", "old"))
+    queries = [urllib.parse.urlencode(sorted(each.items())) for each in filters]
+    return titled(" ".join(chosen.values()), *(f"/x?{query}" for query in queries), "/gone")
+
+
+def calendar(request):
+    day = datetime.date(*map(int, re.findall(r"\d+", request.target) or (2027, 1, 1)))
+    days = [day + datetime.timedelta(step) for step in (-1, 1)]
+    return titled(f"{day:%A %d %B %Y}", *(f"/x/{each:%Y/%m/%d}/" for each in days), "/gone")
+
+
+def session_ids(request):
+    sid = f"{zlib.crc32(request.target.encode()):032x}"
+    return titled("Home", f"/x?sid={sid}", f"/y?sid={sid}", f"/z;jsessionid={sid}", "/gone")
+
+
+@pytest.mark.parametrize("endless", [shop, calendar, session_ids])
+def test_an_endless_site_ends_complete(site, endless):
+    site["/"], site["/gone"], site.fallback = links("/x"), reply(404), endless
+    report = crawl(site / "/", max_variants=20, max_urls=400)
+    assert (report.complete, broken(report)) == (True, [site / "/gone"])
+    assert f"--max-variants ended {site.host}/" in report.statistics()[3]
+    assert {r.reason for r in report.results} == {None, "status", "variant"}
+
+
+def test_pagination_and_a_wiki_among_its_histories_are_read_to_the_end(site):
+    def wiki(request):
+        n, is_history = int(query_of(request)["id"]), "rev" in request.target
+        histories = (f"/w?id={n}&rev={rev}" for rev in range(3))
+        return (
+            titled("History") if is_history else titled(f"Page {n}", *histories, f"/w?id={n + 1}")
+        )
+
+    site["/"], site["/w?id=40"], site.fallback = links("/b?page=0", "/w?id=0"), reply(404), wiki
+    for n in range(40):
+        site[f"/b?page={n}"] = titled("Blog", f"/b?page={n + 1}", f"/post?id={n}")
+        site[f"/post?id={n}"] = "ok"
+    site["/b?page=40"] = reply(404)
+    assert broken(crawl(site / "/", max_variants=5)) == [site / "/b?page=40", site / "/w?id=40"]
+
+
+def test_what_a_page_outside_the_family_links_to_is_always_checked(site):
+    site["/"], site.fallback = links(*(f"/x?{n}" for n in range(30))), "the same"
+    assert crawl(site / "/", max_variants=1).summary["ok"] == 31
+
+
+@pytest.mark.parametrize("staging", [False, True])
+def test_a_nofollow_page_spawns_no_queries_unless_the_start_is_marked_too(site, staging):
+    mark = '<meta name=ROBOTS content="noindex, nofollow">'
+    site["/"] = mark * staging + links("/a", "/b")
+    site["/a"], site["/b"] = mark + links("/a?1", "/a?2", "/gone"), links("/a?2")
+    want = ["/a?1"] * staging + ["/a?2", "/gone"]
+    assert broken(crawl(site / "/")) == [site / path for path in want]
+
+
+@pytest.mark.parametrize(
+    ("fallback", "verdict"),
+    [
+        (lambda r: titled("Not found") + f"No {r.target} at {time.time_ns()}", "broken"),
+        (lambda r: titled(r.target[1:]) + "<h1>Sorry, we couldn't find that</h1>", "broken"),
+        (redirect("/404.html", 302), "broken"),
+        (redirect("/", 302), "unverified"),
+        (titled("Welcome", "/"), "unverified"),
+    ],
+)
+def test_a_page_that_any_name_gives_is_a_soft_404(site, fallback, verdict):
+    site.catches_all, site.fallback = True, fallback
+    site["/"] = titled("Home", "/typo", "/errors", "/404.html", "/index.html") + "<img src=/logo>"
+    site["/errors"], site["/404.html"] = titled("What Not Found means"), titled("Hm")
+    site["/index.html"] = redirect("/")
+    report = check(site / "/")
+    assert problems(report) == {
+        site / "/logo": "broken soft-404",
+        site / "/typo": f"{verdict} soft-404",
+    }
+    assert sum("linkcheck-probe-" in request.target for request in site.log) == 1
+    assert not any("probe" in result.url for result in report.results)
+
+
+def test_the_probe_stands_beside_the_start_and_obeys_robots(site):
+    site.catches_all, site["/d/a"] = True, "ok"
+    check(site / "/d/a")
+    site["/robots.txt"] = reply(200, "User-agent: *\nDisallow: /d/link", "text/plain")
+    check(site / "/d/a", robots=True)
+    assert [r.target[:19] for r in site.log if "probe" in r.target] == ["/d/linkcheck-probe-"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (reply(200, "{}", "application/json"), "no page"),
+        ("<html><body></body></html>", "an empty page"),
+        ("<noscript>Turn it on</noscript><div id=app></div><script>draw()</script>", "JavaScript"),
+    ],
+)
+def test_a_crawl_that_had_nothing_to_read_is_incomplete(site, answer, cause):
+    site["/"] = answer
+    assert cause in crawl(site / "/").shortfall and check(site / "/").is_ok
+
+
+@pytest.fixture
+def no_names(monkeypatch):
+    look_up = socket.getaddrinfo
+
+    def only_addresses(name, *arguments, **options):
+        if name.endswith(b".test"):
+            raise socket.gaierror(socket.EAI_NONAME, "no such name")
+        return look_up(name, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_addresses)
+    return [f"http://h{n}.test/" for n in range(3)]
+
+
+def test_with_no_network_outside_links_are_unverified(site, no_names):
+    site["/"] = links(*no_names)
+    report = check(site / "/", write_baseline="known.txt")
+    assert set(problems(report).values()) == {"unverified offline"}
+    assert "--external ignore" in report.shortfall and not os.path.exists("known.txt")
+
+
+def test_dead_hosts_beside_a_cached_live_one_are_broken(site, other, no_names):
+    site["/"], other["/"] = links(*no_names, other / "/"), "ok"
+    assert [broken(check(site / "/", state="s.db")) for _ in range(2)] == [no_names] * 2
+
+
+def test_a_proxy_that_is_down_condemns_nothing(monkeypatch, closed_port):
+    write({"a.md": "<http://h.test/>"})
+    monkeypatch.setenv("http_proxy", f"127.0.0.1:{closed_port}")
+    report = check("a.md")
+    assert (
+        problems(report) == {"http://h.test/": "unverified offline"} and "proxy" in report.shortfall
+    )
+
+
+def test_an_incomplete_run_fixes_nothing_resumes_and_is_no_news_again(site):
+    site["/"], site["/err"] = links("/old"), reply(500)
+    check(site / "/", state="s.db")
+    site["/"], site["/old"] = links("/old", "/err", "/gone", "/late"), "ok"
+    first = check(site / "/", state="s.db", max_urls=4)
+    assert (first.fixed, first.pages[site / "/gone"].new) == ([], True)
+    site["/err"] = site["/late"] = "ok"
+    second = check(site / "/", state="s.db", resume=True)
+    assert second.fixed == [site / "/err", site / "/old"] and site.hits("/gone") == 1
+    assert [result.new for result in second.problems] == [False]
+
+
+def test_a_doubt_in_a_baseline_excuses_no_death(site, other):
+    site["/"], other["/"] = links(other / "/"), in_turn(reply(403), reply(403), reply(404))
+    check(site / "/", write_baseline="known.txt")
+    runs = [check(site / "/", baseline="known.txt", fail_on="unverified") for _ in range(2)]
+    assert [report.is_ok for report in runs] == [True, False]
+
+
+def test_a_disguised_e_mail_link_is_no_link(site):
+    site["/"] = links("/cdn-cgi/l/email-protection#a1")
+    assert check(site / "/").is_ok and len(site.log) == 1
+
+
+def test_no_line_looks_better_than_its_verdict(site, closed_port):
+    down = f"http://127.0.0.1:{closed_port}/"
+    site["/"], site["/wiki"], site["/login"] = links("/wiki", down), redirect("/login", 302), "ok"
+    lines = run(site / "/", "--print-all").stdout.splitlines()
+    assert sorted(lines) == [f"200: {site / '/'}", f"connect: {down}", f"login: {site / '/wiki'}"]
+    run(down, "-o", "dead.lst")
+    assert Path("dead.lst").read_text() == f"connect: {down}\n"
 
 
 # == Baselines and hints ===========================================================================
@@ -2286,6 +2828,12 @@ def test_the_mail_login_goes_only_over_verified_tls(site, mail, tls, certificate
     assert len(mail.messages) == 1 and any(command.startswith("AUTH") for command in mail.commands)
 
 
+def test_the_greeting_is_a_full_name_or_an_address(site, mail, monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "laptop")
+    check(site / "/", **mail.options)
+    assert mail.commands[0].lower() == "ehlo [127.0.0.1]"
+
+
 def test_undelivered_mail_is_printed_and_its_news_stays_new(site, mail):
     site["/"] = links("/gone")
     arguments = (
@@ -2370,6 +2918,12 @@ def test_logs_have_levels_and_rotate(site):
     assert levels == [{"DEBUG", "INFO", "WARNING"}, {"INFO", "WARNING"}]
 
 
+def test_the_log_has_what_strict_condemns(site):
+    site["/"] = links(" /")
+    check(site / "/", strict=True, log="run.log")
+    assert f"WARNING whitespace {site / '/'}" in Path("run.log").read_text()
+
+
 # == Command =======================================================================================
 
 
@@ -2446,6 +3000,31 @@ def test_results_stream_and_a_signal_reports_what_is_known(site, name, status):
     assert done.returncode == status and "Checked 2" in done.stderr and "1 link left" in done.stderr
 
 
+def test_a_signal_that_comes_twice_at_once_counts_once_and_a_later_one_ends_the_run(monkeypatch):
+    write({"a.md": ""})
+    clock = Clock()
+    presenter = linkcheck.Presenter(linkcheck.Run(["a.md"], linkcheck.load_options({})), None)
+    monkeypatch.setattr(linkcheck, "time", clock)
+    monkeypatch.setattr(linkcheck.sys, "platform", "win32")  # Which sets no alarm in this process.
+    presenter.interrupt(signal.SIGTERM, None)
+    presenter.interrupt(signal.SIGTERM, None)
+    clock.now += 1
+    with pytest.raises(KeyboardInterrupt):
+        presenter.interrupt(signal.SIGTERM, None)
+
+
+def test_progress_verbosity_and_hints_go_to_stderr(site):
+    shown = threading.Event()
+    site["/"], site["/setup"] = links("/Setup", "/setup"), after(shown, "ok")
+    process = start(site / "/", "-P", "-v")
+    assert process.stderr.readline().decode().startswith(f"read {site / '/'} (depth 0)")
+    assert re.match(rb"\d+ done, \d+ queued", process.stderr.readline())
+    shown.set()
+    done = finish(process)
+    assert done.stdout == f"404: {site / '/Setup'}\n"
+    assert f"(did you mean {site / '/setup'}?)" in done.stderr
+
+
 @posix_only
 def test_closed_streams_and_an_output_that_is_a_stream():
     write({"a.md": "[x](gone)", "log": "before\n"})
@@ -2473,7 +3052,7 @@ def test_a_terminal_gets_progress_and_colour(site, monkeypatch, no_color):
     with subprocess.Popen([sys.executable, SCRIPT, site / "/"], stdout=theirs, stderr=theirs):
         while b"link errors" not in screen:
             screen += os.read(ours, 1000)
-            if b"1 done, 1 queued" in screen:
+            if b" done, 1 queued" in screen:
                 shown.set()
     os.close(ours)
     os.close(theirs)
