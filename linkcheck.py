@@ -613,6 +613,8 @@ class Links:
         self.base: str | None = None
         self.title: str | None = None
         self.refresh: str | None = None
+        # By a link's offset, the bounds of its address where Markdown's syntax stands around it.
+        self.addresses: dict[int, tuple[int, int]] = {}
         # Where the next stretch of text begins.
         self.line = 1
         self.column = 1
@@ -759,7 +761,7 @@ class Reason(NamedTuple):
 REASONS = {
     "status": Reason("broken"),
     "anchor": Reason("broken"),
-    "soft-404": Reason("broken", "the site answers so for any name"),
+    "soft-404": Reason("unverified", "the site answers so for any name"),
     "dns": Reason("broken"),
     "connect": Reason("broken"),
     "tls": Reason("broken"),
@@ -1188,9 +1190,13 @@ def looks_like_action(url: str, start_urls: Collection[str]) -> bool:
 FILE_KINDS = {
     **dict.fromkeys((".html", ".htm", ".shtml"), "html"),
     **dict.fromkeys((".md", ".markdown"), "markdown"),
+    **dict.fromkeys((".rst", ".adoc", ".asciidoc"), "prose"),
+    ".mdx": "mdx",
+    ".ipynb": "notebook",
     ".xhtml": "xhtml",
     ".css": "css",
 }
+MARKDOWN_KINDS = "markdown", "mdx", "notebook"
 SITEMAP_ENDINGS = ".xml", ".xml.gz"
 
 
@@ -1224,7 +1230,12 @@ class Targets:
         if not os.path.exists(path):
             raise UsageError(f"{path}: no such file or directory")
         if not (os.path.isdir(path) or file_kind(path) or path.endswith(SITEMAP_ENDINGS)):
-            raise UsageError(f"{path} is no HTML, CSS, Markdown or sitemap; for a list use - <FILE")
+            if not os.path.isfile(path):
+                raise UsageError(f"{path} is no regular file; for a list of targets use - <FILE")
+            with failing_as(f"cannot read {path}"), open(path, "rb") as file:
+                head = file.read(1024)
+            if b"\0" in head and not byte_order_mark(head):
+                raise UsageError(f"{path} is not text")
         self.paths.append(path)
 
     def add_url(self, typed: str) -> None:
@@ -1787,11 +1798,24 @@ TITLE = "|".join(
     rf"\{first}[^{first}{last}\\]*(?:\\[\s\S][^{first}{last}\\]*){{0,999}}\{last}"
     for first, last in ('""', "''", "()")
 )
+LINK_TAIL = rf"(?:\s+(?:{TITLE}))?\s*\)"
+IMAGE = "\ufffc"  # Stands for one among a heading's words, and keeps the space beside it.
+SPACE_IN_PLACEHOLDER = "\ue000"  # A real one would end the address that a template fills in.
+BARE_REST = rf"[^\s<{SPACE_IN_PLACEHOLDER}]*"
 ESCAPED = r"\\([!-/:-@\[-`{-~])"
 # Each choice starts with a plain character, which lets the pattern engine skip all others.
 INLINE_SPECIAL = (
-    rf"{ESCAPED}|``*|<|!\[|\[|\]|w(?<![^\s*_~(]w)ww\."
+    rf"{ESCAPED}|``*|<|!\[|\[|\]|\$|w(?<![^\s*_~(]w)ww\."
     r"|h(?<![a-zA-Z]h)ttps?://|H(?<![a-zA-Z]H)(?i:ttps?)://"
+)
+FORMULA = r"\$\$[^$]{1,5000}\$\$|(?<![^\s(])\$(?!\s)[^$`\n]{1,1000}(?<![\s\\])\$(?!\w)"
+# The first line of an admonition or a tab, whose body is indented.
+INDENTING_BLOCK = r""" {0,3}(?:!!!|\?\?\?\+?|===[!+]*) +["\w]"""
+# {#id} in its many spellings, MyST's (id)=, and the term of a definition list.
+DECLARED_ANCHOR = r"(?m)\{[^{}#\n]{0,99}#([^\s{}\\]+)[^{}\n]{0,99}\}|^\(([^()\s]+)\)=$|^(.+)\n+ *: "
+INCLUSION = (
+    r"(?m)--8<--|\{!|\{\{[<%#]|\{%-?\s*(?:include|for)|@include|<[A-Z][a-z]|^ *:::+ ?\{"
+    r"|^ *::: (?!tip|info|note|warning|danger|details|caution|important|code-group|raw)\w"
 )
 DEEPEST_NESTING = 32
 QUOTE = 0  # Among open containers; a list item is the indent of its content.
@@ -1824,6 +1848,22 @@ def label_key(label: str) -> str:
     return " ".join(label.split()).casefold()
 
 
+class Dialect(NamedTuple):
+    """How a document's Markdown differs from GitHub's."""
+
+    is_source: bool = False  # A site generator reads it.
+    is_mdx: bool = False  # JSX may stand anywhere, and indenting makes no code.
+
+
+GITHUB = Dialect()
+
+
+class Definition(NamedTuple):
+    value: str
+    start: int  # Of the address.
+    end: int
+
+
 class Block(NamedTuple):
     kind: str  # text, heading or html
     offset: int
@@ -1833,10 +1873,12 @@ class Block(NamedTuple):
 class BlockFinder:
     """Finds the blocks of a document that can hold links, and its link definitions."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, dialect: Dialect) -> None:
+        self.dialect = dialect
         self.blocks: list[Block] = []
-        self.definitions: dict[str, str] = {}
+        self.definitions: dict[str, Definition] = {}
         self.containers: list[int] = []
+        self.open_components = 0
         self.kind = ""  # Of the open block: text, table, html, fence, or none.
         self.closer = ""  # What ends an open fence or block of HTML.
         self.lines: list[str] = []
@@ -1852,6 +1894,8 @@ class BlockFinder:
             self.lines.append(line)
             return
         wide = line.expandtabs(4).rstrip(" ")
+        if self.dialect.is_mdx or self.open_components:
+            wide = wide.lstrip(" ")
         column, kept = self.continue_containers(wide)
         continues = kept == len(self.containers)
         if continues and self.kind == "fence":
@@ -1867,8 +1911,28 @@ class BlockFinder:
             self.close()
             self.containers[kept:] = opened[: DEEPEST_NESTING - kept]
             continues = True
+        if self.dialect is not GITHUB and self.take_extension(line, rest):
+            return
         if not (continues and self.kind == "text" and self.take_underline(rest)):
             self.take_leaf(line, rest)
+
+    def take_extension(self, line: str, rest: str) -> bool:
+        """Take a line that opens or closes something whose body is text, however it is indented."""
+        is_indenting = compiled(INDENTING_BLOCK).match(rest) or rest.startswith(":   ")
+        is_component = compiled(r" {0,3}</?[A-Z][a-z]").match(rest)
+        holds_markdown = compiled(r" {0,3}<\w[^>]*\bmarkdown\b").match(rest)
+        is_jsx = self.dialect.is_mdx and compiled(r"</?(?!pre|script|style)[a-z]+\b").match(rest)
+        if not (is_indenting or is_component or holds_markdown or is_jsx):
+            return False
+        self.close()
+        self.kind, self.start = "text", self.offset
+        self.lines.append(line)
+        if is_indenting and len(self.containers) < DEEPEST_NESTING:
+            self.containers.append(4)
+        elif is_component:
+            opened = len(compiled(r"<[A-Z]").findall(rest)) - rest.count("/>")
+            self.open_components = max(0, self.open_components + opened - rest.count("</"))
+        return True
 
     def continue_containers(self, wide: str) -> tuple[int, int]:
         """Return where the marks of the open containers end, and how many of them go on."""
@@ -1942,7 +2006,8 @@ class BlockFinder:
             tail = compiled(rf"(?:\s+(?:{TITLE}))?[ \t]*(?:\n|\Z)").match(text, end)
             if end == label.end() or not tail or not label[1].strip():
                 break
-            self.definitions.setdefault(label_key(label[1]), value)
+            definition = Definition(value, self.start + label.end(), self.start + end)
+            self.definitions.setdefault(label_key(label[1]), definition)
             position = tail.end()
         return position
 
@@ -2012,24 +2077,23 @@ class Bracket(NamedTuple):
 class InlineFinder:
     """Finds the links and the HTML in one block, and the words that a reader sees."""
 
-    def __init__(self, text: str, definitions: dict[str, str]) -> None:
-        self.text, self.definitions = text, definitions
+    def __init__(self, text: str, offset: int, definitions: dict[str, Definition]) -> None:
+        self.text, self.offset, self.definitions = text, offset, definitions
         self.links: list[Found] = []
+        self.addresses: dict[int, tuple[int, int]] = {}
         self.tags: list[tuple[int, int]] = []
         self.words: list[str] = []  # An underscore that cannot be emphasis is kept as NUL.
         self.brackets: list[Bracket] = []
         self.last_link = -1  # A link cannot hold another, so brackets before it are spent.
         self.unclosed: set[str] = set()
         self.code_marks: dict[int, deque[int]] = defaultdict(deque)
-        for mark in compiled("``*").finditer(text):
+        for mark in compiled("``*").finditer(text) if "`" in text else ():
             self.code_marks[len(mark[0])].append(mark.start())
         special = compiled(INLINE_SPECIAL)
-        takers = {"\\": self.take_escape, "`": self.take_code, "<": self.take_angle}
-        takers.update({"[": self.take_opener, "!": self.take_opener, "]": self.take_closer})
         position = 0
         while match := special.search(text, position):
             self.words.append(text[position : match.start()])
-            position = takers.get(match[0][0], self.take_bare)(*match.span())
+            position = INLINE_TAKERS.get(match[0][0], InlineFinder.take_bare)(self, *match.span())
         self.words.append(text[position:])
 
     def keep(self, literal: str, end: int) -> int:
@@ -2037,9 +2101,18 @@ class InlineFinder:
         return end
 
     def add(self, tag: str, value: str, start: int, end: int, label: str = "") -> None:
+        self.place(
+            tag, value, self.offset + start, self.text[start : min(end, start + 1000)], label
+        )
+
+    def place(self, tag: str, value: str, offset: int, written: str, label: str) -> None:
         if value or tag == "a":
             value = value.replace("\\", "%5C")  # As rendered, so a browser takes it for no slash.
-            self.links.append((start, tag, value, self.text[start : min(end, start + 1000)], label))
+            self.links.append((offset, tag, value, written, label))
+
+    def take_formula(self, start: int, end: int) -> int:
+        formula = compiled(FORMULA).match(self.text, start)
+        return self.keep(formula[0], formula.end()) if formula else end
 
     def take_escape(self, start: int, end: int) -> int:
         return self.keep(self.text[start + 1], end)
@@ -2061,6 +2134,7 @@ class InlineFinder:
             return self.keep(match[0], match.end())
         if match := compiled(INLINE_TAG).match(self.text, start):
             self.tags.append(match.span())
+            self.words += [IMAGE] if match[0][:4].lower() == "<img" else []
             return match.end()
         for opener, closer in ("<!--", "-->"), ("<?", "?>"), ("<![CDATA[", "]]>"):
             if self.text.startswith(opener, start) and closer not in self.unclosed:
@@ -2077,30 +2151,41 @@ class InlineFinder:
         if not self.brackets:
             return end
         opener = self.brackets.pop()
+        if not opener.image and opener.start < self.last_link:
+            return end
         inside = opener.start + 1 + opener.image
         label = self.text[inside : min(start, inside + 1000)]
-        spent = not opener.image and opener.start < self.last_link
-        target = None if spent else self.inline_target(end) or self.defined_target(label, end)
+        inline = self.inline_target(end)
+        target = inline or self.defined_target(label, end)
         if not target:
             return end
         if opener.image:  # Its description is plain text, and no part of a heading's anchor.
-            del self.links[opener.links_before :], self.words[opener.words_before :]
+            del self.links[opener.links_before :]
+            self.words[opener.words_before :] = [IMAGE]
         else:
             self.last_link = opener.start
-        self.add("img" if opener.image else "a", target[0], opener.start, target[1], label[:300])
-        return target[1]
+        (value, *address), end = target
+        # A reference link is placed at its definition, since that is the line to fix.
+        offset = self.offset + opener.start if inline else address[0]
+        written = self.text[opener.start : min(end, opener.start + 1000)]
+        self.addresses[offset] = address[0], address[1]
+        self.place("img" if opener.image else "a", value, offset, written, label[:300])
+        return end
 
-    def inline_target(self, start: int) -> tuple[str, int] | None:
+    def inline_target(self, start: int) -> tuple[Definition, int] | None:
         opening = compiled(r"\(\s*").match(self.text, start)
         target = destination_at(self.text, opening.end()) if opening else None
-        tail = target and compiled(rf"(?:\s+(?:{TITLE}))?\s*\)").match(self.text, target[1])
-        return (target[0], tail.end()) if target and tail else None
+        tail = target and compiled(LINK_TAIL).match(self.text, target[1])
+        if not (opening and target and tail):
+            return None
+        address = self.offset + opening.end(), self.offset + target[1]
+        return Definition(target[0], *address), tail.end()
 
-    def defined_target(self, label: str, end: int) -> tuple[str, int] | None:
+    def defined_target(self, label: str, end: int) -> tuple[Definition, int] | None:
         if second := compiled(LABEL).match(self.text, end):
             label, end = second[1] or label, second.end()
-        value = self.definitions.get(label_key(label))
-        return None if value is None else (value, end)
+        definition = self.definitions.get(label_key(label))
+        return definition and (definition, end)
 
     def take_bare(self, start: int, end: int) -> int:
         """GitHub links a bare address, less the punctuation of the sentence around it."""
@@ -2108,11 +2193,22 @@ class InlineFinder:
         if self.brackets or not host or "_" in "".join(host[0].rstrip("_.").split(".")[-2:]):
             return self.keep(self.text[start:end], end)
         address = trim_punctuation(
-            self.text[start : match_end(compiled(r"[^\s<]*"), self.text, end)]
+            self.text[start : match_end(compiled(BARE_REST), self.text, end)]
         )
         scheme = "http://" if address.startswith("www") else ""
         self.add("a", scheme + address, start, start + len(address))
         return self.keep(address, start + len(address))
+
+
+INLINE_TAKERS = {
+    "\\": InlineFinder.take_escape,
+    "`": InlineFinder.take_code,
+    "$": InlineFinder.take_formula,
+    "<": InlineFinder.take_angle,
+    "[": InlineFinder.take_opener,
+    "!": InlineFinder.take_opener,
+    "]": InlineFinder.take_closer,
+}
 
 
 def trim_punctuation(address: str) -> str:
@@ -2138,7 +2234,7 @@ def heading_slug(words: list[str]) -> str:
 
 def stays_in_slug(character: str) -> bool:
     category = unicodedata.category(character)
-    return character in " -" or category[0] in "LM" or category in ("Nd", "Nl", "Pc")
+    return character in " -\u200c\u200d" or category[0] in "LM" or category in ("Nd", "Nl", "Pc")
 
 
 def numbered(slugs: Iterable[str]) -> list[str]:
@@ -2153,28 +2249,138 @@ def numbered(slugs: Iterable[str]) -> list[str]:
     return list(repeats)
 
 
-def markdown_links(chunks: Iterable[str]) -> Links:
-    text = "".join(chunks)
-    document, parser = BlockFinder(text), LinkParser()
+def html_heading_slugs(markup: str) -> Iterator[str]:
+    for heading in compiled(r"(?is)<h([1-6])\b[^<>]*>(.{0,2000}?)</h\1").finditer(markup):
+        words = compiled(r"(?i)<img\b[^<>]*>").sub(IMAGE, heading[2])
+        yield heading_slug([html.escape(visible_text(words)).replace("_", "\0")])
+
+
+def markdown_links(text: str, dialect: Dialect = GITHUB) -> Links:
+    document, parser = BlockFinder(text, dialect), LinkParser()
+    links = parser.links
     found: list[Found] = []
     slugs = []
     for kind, offset, content in document.blocks:
-        if kind == "text" and not any(mark in content for mark in ("[", "<", "://", "www.")):
-            continue
-        tags = [(0, len(content))]
-        if kind != "html":
-            inline = InlineFinder(content, document.definitions)
-            found += [(offset + link[0], *link[1:]) for link in inline.links]
+        tags = [(0, len(content))] if kind == "html" else []
+        if kind == "heading" or (kind == "text" and compiled(r"[\[<]|://|www\.").search(content)):
+            inline = InlineFinder(content, offset, document.definitions)
+            found += inline.links
+            links.addresses.update(inline.addresses)
             tags = [(start, end) for start, end in inline.tags if "=" in content[start:end]]
-            if kind == "heading":
-                slugs.append(heading_slug(inline.words))
+            slugs += [heading_slug(inline.words)] if kind == "heading" else []
+        if "</h" in content or "</H" in content:
+            slugs += html_heading_slugs(without_code(content))
         for start, end in tags:
             in_html = parser.parse_fragment(content[start:end])
             found += [(offset + start + link[0], *link[1:]) for link in in_html]
-    links = parser.links
-    links.add(sorted(found), text)
+    once = {link[:3]: link for link in reversed(found)}  # A definition may have many uses.
+    links.add(sorted(once.values()), text)
     links.anchors += numbered(slugs)
-    links.base = None
+    links.base = links.refresh = None
+    if dialect.is_source:
+        note_extensions("\n\n".join(block.text for block in document.blocks), links)
+    return links
+
+
+def without_code(text: str) -> str:
+    return compiled(r"``[^\n]{1,1000}?``|`[^`\n]*`").sub(" ", text)
+
+
+def note_extensions(prose: str, links: Links) -> None:
+    """Add the anchors that a generator makes, and note whether it may make still others."""
+    for anchors in compiled(DECLARED_ANCHOR).findall(prose):
+        links.anchors += filter(None, anchors)
+    if compiled(INCLUSION).search(without_code(prose)):
+        links.traits.add(Trait.DYNAMIC)
+
+
+# == Other documents ===============================================================================
+
+PLACEHOLDER = r"\{\{[^\n]{0,300}?\}\}|\{%[^\n]{0,300}?%\}"
+# A template's comments and listings, and MDX's comments and statements.
+TEMPLATE_CODE = (
+    r"(?ms)^ *\{%-? *(highlight|comment)\b.{0,20000}?\{%-? *end\1"
+    r"|^ *\{\{< *highlight\b.{0,20000}?\{\{< */highlight"
+)
+MDX_CODE = r"(?ms)\{/\*(?! *#).*?(?:\*/\}|\Z)|^(?:import|export) (?:(?!```).)*?(?=\n\n|\n```|\Z)"
+# The literal text of reStructuredText and AsciiDoc, whose addresses are examples.
+PROSE_CODE = (
+    r"(?m)``[^`\n]+``|^\[(?:source|listing)[^\n]*\n(?s:(----+)\n.*?(?:^\1$|\Z))"
+    r"|^( *)(?:\.\. (?:code|sourcecode|literal).*|(?!\.\. )\S.*::|::) *\n"
+    r"(?P<code>(?: *\n|\2 .*\n?){0,9999})"
+)
+
+
+def blanked(pattern: str, text: str) -> str:
+    """Put spaces for each match, or for its last group if that is named, so that places hold."""
+
+    def spaces(match: re.Match[str]) -> str:
+        start = match.start(match.lastgroup or 0)
+        return text[match.start() : start] + compiled(r"[^\n]").sub(" ", text[start : match.end()])
+
+    return compiled(pattern).sub(spaces, text)
+
+
+def source_links(text: str, dialect: Dialect) -> Links:
+    """Read MDX, or the Markdown that a site generator reads."""
+    if dialect.is_mdx:
+        text = blanked(MDX_CODE, text)
+    if dialect.is_source:
+        joined = compiled(PLACEHOLDER).sub
+        text = joined(
+            lambda m: m[0].replace(" ", SPACE_IN_PLACEHOLDER), blanked(TEMPLATE_CODE, text)
+        )
+    links = markdown_links(text, dialect)
+    for column in links.values, links.written, links.texts:
+        column[:] = [cell.replace(SPACE_IN_PLACEHOLDER, " ") for cell in column]
+    if title := front_matter(text).get("title"):
+        links.anchors += title
+    return links
+
+
+def front_matter(text: str) -> dict[str, list[str]]:
+    """Return the plain values and lists at the top level of a page's YAML or TOML."""
+    head = text[: match_end(compiled(FRONT_MATTER), text, 0)]
+    fields = compiled(r"(?m)^(\w+) *[:=] *(.*(?:\n *- .*)*)").findall(head)
+    items = compiled(r"(?m)^\[|\]$|, |^ *- |\n").split
+    return {key: [i.strip(" \"'") for i in items(value) if i.strip()] for key, value in fields}
+
+
+def notebook_links(text: str) -> Links:
+    """Read a notebook's Markdown cells, and place their links in its JSON."""
+    import json
+
+    try:
+        notebook = json.loads(text) if text.strip() else {"cells": []}
+        cells = [c["source"] for c in notebook["cells"] if c["cell_type"] == "markdown"]
+        lines = [line for cell in cells for line in [*"".join(cell).split("\n"), ""]]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise Unreadable("protocol", "not a Jupyter notebook of version 4") from None
+    inner, links = markdown_links("\n".join(lines)), Links()
+    found: list[Found] = []
+    spelled = functools.partial(json.dumps, ensure_ascii=text.isascii())
+    line_start = 0
+    for n, (line, column) in enumerate(zip(inner.lines, inner.columns)):
+        line_start = max(line_start, text.find(spelled(lines[line - 1])[1:-1], line_start))
+        offset = line_start + len(spelled(lines[line - 1][: column - 1])) - 2
+        found.append((offset, inner.tags[n], inner.values[n], inner.written[n], inner.texts[n]))
+    links.add(sorted(found), text)
+    links.anchors = inner.anchors
+    return links
+
+
+def prose_links(text: str) -> Links:
+    """Take only the web addresses of a text whose markup we do not know."""
+    links = Links()
+    found: list[Found] = []
+    for match in compiled(r"""\bhttps?://\w[^\s<>"`\[\]|\\]*""").finditer(
+        blanked(PROSE_CODE, text)
+    ):
+        address = trim_punctuation(match[0])
+        is_pattern = compiled(r"[{}]|%[sd]\b|\$[(A-Z]").search(address)
+        if not (is_pattern or text.startswith("<", match.end())):
+            found.append((match.start(), "a", address, address, ""))
+    links.add(found, text)
     return links
 
 
@@ -2367,7 +2573,8 @@ LEADING_TAGS = "a", "area", "frame", "iframe"
 ASSET_TAGS = "script", "img", "source", "style"
 SAYS_ERROR = (
     r"(?i)\b(?:404|410|error|oops|not.?found|no such|no longer (?:exists|available)|introuvable"
-    r"|(?:\w{1,6}n.t|(?:can)?not|unable to) (?:be )?(?:find|found|exist)|nicht gefunden|no encontrad[ao])\b"
+    r"|(?:\w{1,6}n.t|(?:can)?not|unable to) (?:be )?(?:find|found|exist)"
+    r"|nicht gefunden|no encontrad[ao])\b"
 )
 
 
@@ -2472,6 +2679,8 @@ class ResolvedLinks(dict[str, str]):
 class Linker:
     """Makes the links of a document on the web absolute. FileLinker does the same for files."""
 
+    needs_page = False  # An address means the same on every page of a directory.
+
     def __init__(self) -> None:
         self.resolve_once = functools.lru_cache(maxsize=1 << 16)(self.link_of)
 
@@ -2492,6 +2701,8 @@ class Linker:
         base = self.base_of(url, href and trim(href).partition("#")[0])
         encoding = "utf-8" if codec.startswith("utf-16") else codec
         links = ResolvedLinks(self.resolve_once, base, encoding)
+        if self.needs_page:
+            links.directory = base
         if base == self.base_of(url, None):
             links[""] = url
         if "".join(values).encode().translate(None, SAFE_IN_FRAGMENT):
@@ -2577,7 +2788,12 @@ EXTRACTORS: dict[str, Callable[[Iterable[str], bool], Links]] = {
     "html": lambda text, texts: html_links(text, False, texts),
     "xhtml": lambda text, texts: html_links(text, True, texts),
     "css": lambda text, _: stylesheet_links("".join(text)),
-    "markdown": lambda text, _: markdown_links(text),
+    "markdown": lambda text, _: markdown_links("".join(text)),
+    "mdx": lambda text, _: source_links("".join(text), Dialect(is_mdx=True)),
+    "markdown source": lambda text, _: source_links("".join(text), Dialect(is_source=True)),
+    "mdx source": lambda text, _: source_links("".join(text), Dialect(is_source=True, is_mdx=True)),
+    "notebook": lambda text, _: notebook_links("".join(text)),
+    "prose": lambda text, _: prose_links("".join(text)),
 }
 
 
@@ -2697,9 +2913,6 @@ def sources_on(page: Page, name: str, occurrences: Iterable[int]) -> Iterator[So
 # == Files =========================================================================================
 
 INDEX_FILES = "index.html", "index.htm"
-GITHUB_TABS = (
-    r"(?:\.\./){2,}(?:issues|pulls?|wiki|releases|actions|discussions|tags|commits|graphs)\b"
-)
 LISTING = "?"  # Ends a link from Markdown to a directory, which needs no index file.
 
 
@@ -2729,8 +2942,27 @@ def parent_of(link: str) -> str:
     return link[: link.rfind("/", 0, -1) + 1]
 
 
+def name_of(link: str) -> str:
+    return link[len(parent_of(link)) :]
+
+
 def is_listing(link: str) -> bool:
     return link.endswith(LISTING) and is_file(link)
+
+
+def ask_git(directory: str, *arguments: str) -> list[str]:
+    """Return the paths that a git command prints, spelled as in links, or none without git."""
+    import subprocess
+
+    # A hook's variables would point git elsewhere, and a repository may name a program to run.
+    hook_variables = "GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"
+    environment = {name: value for name, value in os.environ.items() if name not in hook_variables}
+    command = ["git", "-c", "core.fsmonitor=", "-C", file_path(directory), *arguments]
+    try:
+        done = subprocess.run(command, input=b"", capture_output=True, env=environment, check=False)
+    except OSError:
+        return []
+    return [quote(path, safe="/:") for path in re.split(b"[\0\n]", done.stdout) if path]
 
 
 class Tree:
@@ -2760,24 +2992,41 @@ class Tree:
             raise UsageError("--site-url needs a directory as a target, or --root")
         return url.removesuffix("/") + "/"
 
-    @functools.cached_property
-    def start_files(self) -> list[str]:
-        found = []
-        for link, typed in self.targets.items():
-            files = (
-                list(filter(self.is_start_file, self.walk(link))) if link.endswith("/") else [link]
-            )
-            if not files:
-                raise UsageError(f"nothing to check: {typed} holds no HTML, CSS or Markdown files")
-            found += files
-        return found
+    def documents(self, target: str) -> list[str]:
+        """Return the files to check for a target."""
+        if not target.endswith("/"):
+            return [target]
+        listed = self.listed_by_git(target)
+        files = list(filter(self.is_document, self.walk(target, listed)))
+        if listed and not files:  # Then git ignores them all, as it does a build.
+            files = list(filter(self.is_document, self.walk(target, None)))
+        if not files:
+            typed = self.targets[target]
+            raise UsageError(f"nothing to check: {typed} holds no HTML, CSS or Markdown files")
+        return files
 
-    def is_start_file(self, link: str) -> bool:
+    def listed_by_git(self, top: str) -> set[str] | None:
+        """Return what git would list below a directory, unless that is a build which it ignores."""
+        if not self.work_tree(top) or self.is_ignored(top, top + "index.html"):
+            return None
+        listed: set[str] = set()
+        for path in ask_git(top, "ls-files", "-z", "--cached", "--others", "--exclude-standard"):
+            link = top + path
+            while link not in listed and link != top:
+                listed.add(link)
+                link = parent_of(link)
+        return listed or None
+
+    def is_ignored(self, *links: str) -> bool:
+        top = self.work_tree(parent_of(links[0] + "."))
+        return bool(top and ask_git(top, "check-ignore", "--", *map(file_path, links)))
+
+    def is_document(self, link: str) -> bool:
         """Our own report is none, and nor is the lock or metadata file of an editor or of macOS."""
         is_page = file_kind(link) and not compiled(r"/\.(_|%23)[^/]*$").search(link)
         return link.endswith("/") or bool(is_page and link != self.report)
 
-    def walk(self, top: str) -> Iterator[str]:
+    def walk(self, top: str, listed: Collection[str] | None) -> Iterator[str]:
         """Yield the files below a directory, and the directories that cannot be read."""
         pending, seen = deque([top]), set()
         real_top = os.path.realpath(file_path(top))
@@ -2794,12 +3043,22 @@ class Tree:
                 yield directory
                 continue
             for name, is_directory in sorted(entries.items()):
+                link = directory + name + "/" * is_directory
+                if not (self.is_ours(link) if listed is None else link in listed):
+                    continue
                 if not is_directory:
-                    yield directory + name
-                elif not name.startswith(".") and name != "node_modules":
+                    yield link
+                elif name != "node_modules":
                     # Symbolic links go last, so that a directory is met under its own name.
                     linked = os.path.islink(file_path(directory + name))
-                    (pending.append if linked else pending.appendleft)(f"{directory}{name}/")
+                    (pending.append if linked else pending.appendleft)(link)
+
+    def is_ours(self, link: str) -> bool:
+        """Without git's word, hidden directories and virtualenvs are taken to be other people's."""
+        if not link.endswith("/"):
+            return True
+        is_hidden = name_of(link).startswith(".") and name_of(link) != ".github/"
+        return not (is_hidden or os.path.exists(file_path(link) + "pyvenv.cfg"))
 
     def listing(self, directory: str) -> dict[str, bool]:
         """Map each name in a directory, spelled as in a link, to whether it is a directory."""
@@ -2838,11 +3097,21 @@ class Tree:
         files = (file for file in candidates if self.is_directory(file) is False)
         return next(files, link + LISTING if listed and is_directory else None)
 
+    def has_file(self, link: str) -> bool:
+        with contextlib.suppress(OSError):
+            return self.is_directory(link) is False and not link.endswith("/")
+        return False
+
+    def serves(self, link: str) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(self.locate(link))
+        return False
+
     def root_of(self, link: str) -> str | None:
         """Return the directory that `/` means in a file, if that is known."""
         if self.root:
             return self.root
-        work_tree = self.work_tree(parent_of(link)) if file_kind(link) == "markdown" else None
+        work_tree = self.work_tree(parent_of(link)) if file_kind(link) in MARKDOWN_KINDS else None
         return work_tree or self.target_above(link)
 
     def target_above(self, link: str) -> str | None:
@@ -2896,45 +3165,254 @@ def one_word(text: str) -> str:
     return text.replace(" ", "%20").replace("#", "%23")
 
 
-class FileLinker(Linker):
-    """Makes the links of files absolute, for the files of one root."""
+# == Generators ====================================================================================
 
-    def __init__(self, tree: Tree, root: str | None, markdown: bool) -> None:
+# The sources of a site generator link to routes, which exist only once the site is built. No
+# generator is imitated. One generous rule finds the source that a route means, and what it cannot
+# find is left for the built site to tell.
+
+
+class Generator(NamedTuple):
+    """A new generator needs only a row in GENERATORS. Spaces separate the names of folders."""
+
+    configs: str  # A pattern for the file that shows its presence.
+    content: str  # The folders of pages, from the folder of that file.
+    static: str = ""  # The folders that are published as they are.
+    finds_files_from_root: bool = False  # `guide/a.md` may be meant from the top of the content.
+
+
+GENERATORS = {
+    "MkDocs": Generator(r"mkdocs(?:\.\w+)?\.ya?ml", "docs"),
+    "Hugo": Generator(r"hugo\.\w+|config(?:\.ya?ml)?", "content", "static assets", True),
+    "Zola": Generator(r"(?:zola|config)\.toml", "content", "static"),
+    "Jekyll": Generator(r"_config\.(?:ya?ml|toml)", "."),
+    "Docusaurus": Generator(
+        r"docusaurus\.config\.\w+",
+        "docs blog src/pages versioned_docs i18n ../docs",
+        "static",
+        True,
+    ),
+    "VitePress": Generator(r"\.vitepress", ".", "public"),
+    "mdBook": Generator(r"book\.toml", "src"),
+    "Astro": Generator(r"astro\.config\.\w+", "src/content/docs src/content src/pages", "public"),
+    "Sphinx": Generator(r"conf\.py", ".", "_static"),
+}
+# The settings that move the pages, and that put the site under a sub-path.
+CONTENT_SETTING = r"""(?m)^\s*(?:docs_dir|src|contentDir|source)\s*[:=]\s*["']?([-\w./]+)"""
+BASE_SETTING = (
+    r"""(?mi)^\s*(?:base|base_?url|site[-_]url)\s*[:=]\s*["']?(?:https?://[^/\s]+)?(/[-\w./]*)"""
+)
+BUILD_FOLDERS = word_set("_site site _build build dist out book public")
+TEMPLATE_FOLDERS = word_set(
+    "_layouts _includes _templates layouts templates theme themes overrides archetypes"
+)
+ROUTE_KEYS = "permalink", "slug", "url", "id", "path", "aliases", "redirect_from"
+PAGE_ENDING = r"\.(?:md|mdx|markdown|html?|rst|adoc|ipynb|astro|[jt]sx)$"
+# A link with an ending names a file, unless it is of a kind that generators make, such as a feed.
+FILE_ENDING = r"(?i)\.(?!(?:html?|php|xml|json|txt|css|js|rss|atom)$)(?:[a-z]\w{0,4}|markdown)$"
+
+
+def route_key(path: str) -> str:
+    """Return what a page's path and its routes have in common: `01-Guide/_index.md` is `guide`."""
+    path = compiled(PAGE_ENDING).sub("", unquote(path).lower().rstrip("/")).replace(" ", "-")
+    path = compiled(r"(?<![^/])(?:_|\d+(?:-\d\d-\d\d)?[-_](?=\D))").sub("", path)
+    return compiled(r"(?:^|/)(?:index|readme)$").sub("", path)
+
+
+class Project:
+    """The sources of one generated site."""
+
+    def __init__(self, tree: Tree, home: str, config: str, generator: Generator) -> None:
+        self.tree, self.home, self.generator = tree, home, generator
+        settings = ""
+        with contextlib.suppress(UsageError):  # It may be a folder.
+            settings = read_text(file_path(home + config), "configuration")
+        moved = self.folders(compiled(CONTENT_SETTING).findall(settings)[:1])
+        self.content = moved or self.folders(generator.content.split())
+        self.static = self.folders(generator.static.split())
+        self.bases = compiled(BASE_SETTING).findall(settings)[:1]
+        self.bases += [path_of(tree.site_url)] if tree.site_url else []
+
+    def folders(self, names: list[str]) -> list[str]:
+        links = (parse_path(f"{self.home}{name.rstrip('/')}/") for name in names)
+        return [link for link in links if os.path.isdir(file_path(link))]
+
+    def role_of(self, file: str) -> str | None:
+        """Say whether a file is a `source`, a `template`, or neither."""
+        if any(map(file.startswith, self.static)):
+            return "source"
+        top = next(filter(file.startswith, self.content), None)
+        folders = file[len(top or self.home) :].split("/")[:-1]
+        if file.startswith(self.home) and top in (None, self.home):
+            if file_kind(file) not in MARKDOWN_KINDS and not BUILD_FOLDERS.isdisjoint(folders[:2]):
+                return None
+            if not TEMPLATE_FOLDERS.isdisjoint(folders[:2]):
+                return None if name_of(file).lower() == "readme.md" else "template"
+        return "source" if top else None
+
+    @functools.cached_property
+    def pages(self) -> list[str]:
+        files = (file for top in self.content for file in self.tree.walk(top, None))
+        return [f for f in files if compiled(PAGE_ENDING).search(f) and self.role_of(f) == "source"]
+
+    @functools.cached_property
+    def by_path(self) -> dict[str, str]:
+        return {route_key(file): file for file in self.pages}
+
+    @functools.cached_property
+    def by_front_matter(self) -> dict[str, str]:
+        return {
+            route_key(route): file for file in self.pages for route in self.declared_routes(file)
+        }
+
+    def declared_routes(self, file: str) -> list[str]:
+        """Return the routes in a page's front matter, as paths on the disk."""
+        try:
+            with open(file_path(file), "rb") as opened:
+                fields = front_matter(text_of(opened.read(4096)))
+        except OSError:
+            return []
+        routes = (quote(route, safe="/%") for key in ROUTE_KEYS for route in fields.get(key, ()))
+        top = next(filter(file.startswith, self.content), self.home)
+        return [top + r[1:] if r.startswith("/") else parent_of(file) + r for r in routes]
+
+    def roots_for(self, page: str) -> list[str]:
+        """Any folder above a page may be the root, as for a language or a version."""
+        top = next(filter(page.startswith, self.content), page)
+        above = [page[: n + 1] for n in range(len(top), len(page)) if page[n] == "/"]
+        return [*self.content, *self.static, *above[:1], *map(parent_of, self.content)]
+
+    def places(self, address: str, page: str) -> Iterator[str]:
+        """Yield the paths on the disk that an address on a page may mean, the likeliest first."""
+        if alias := compiled("@(?:site)?/").match(address):
+            yield from (top + address[alias.end() :] for top in (self.home, *self.content))
+        elif address.startswith("/"):
+            under_base = (
+                address[len(base.rstrip("/")) :] for base in self.bases if address.startswith(base)
+            )
+            for path in address, *under_base:
+                yield from (root + parse_path(path)[1:] for root in self.roots_for(page))
+        else:
+            yield parse_path(parent_of(page) + address)
+            yield from self.built_places(address, page)
+
+    def built_places(self, address: str, page: str) -> Iterator[str]:
+        if file_kind(address) in MARKDOWN_KINDS:  # The generator looks for it among the sources.
+            if self.generator.finds_files_from_root and not address.startswith("."):
+                yield from self.places("/" + address, page)
+            return
+        top = next(filter(page.startswith, (*self.static, *self.content)), self.home)
+        as_folder = compiled(r"(?i)(?:/(?:_?index|readme))?\.\w+$").sub("/", page)
+        for built in as_folder, page, *self.declared_routes(page):
+            yield from self.places(parse_path(from_root(address, built[len(top) - 1 :])), page)
+
+    def find(self, address: str, page: str) -> str | None:
+        """Return the file that an address on a page leads to."""
+        if file := next(filter(self.tree.has_file, self.places(address, page)), None):
+            return file
+        if file_kind(address) in MARKDOWN_KINDS:
+            return None
+        places = list(self.places(address, page))
+        keys = list(map(route_key, places))
+        file = next(filter(None, map(self.by_path.get, keys)), None)
+        file = file or next(filter(None, map(self.by_front_matter.get, keys)), None)
+        indexes = (place.rstrip("/") + "/index.html" for place in places)
+        return file or next(filter(self.tree.has_file, indexes), None)
+
+
+class Projects:
+    """Finds the generator, if any, that a file belongs to."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+        self.by_folder: dict[str, list[Project]] = {}
+        self.by_home: dict[str, list[Project]] = {}
+
+    def role_of(self, file: str) -> tuple[Project | None, str | None]:
+        for project in self.around(parent_of(file)):
+            if role := project.role_of(file):
+                return project, role
+        return None, None
+
+    def around(self, folder: str) -> list[Project]:
+        """Return the projects in and above a folder, and beside one that is named docs."""
+        if folder not in self.by_folder:
+            above = parent_of(folder) if self.tree.work_tree(folder) != folder else ""
+            siblings = self.names_in(above) if above and name_of(folder) == "docs/" else {}
+            homes = [folder, *(f"{above}{name}/" for name in siblings if siblings[name])]
+            near = [project for home in dict.fromkeys(homes) for project in self.at(home)]
+            self.by_folder[folder] = near + (self.around(above) if above else [])
+        return self.by_folder[folder]
+
+    def at(self, home: str) -> list[Project]:
+        if home not in self.by_home:
+            names = "\n".join(self.names_in(home))
+            self.by_home[home] = [
+                Project(self.tree, home, config[0], generator)
+                for generator in GENERATORS.values()
+                if (config := compiled(f"(?m)^(?:{generator.configs})$").search(names))
+            ]
+        return self.by_home[home]
+
+    def names_in(self, folder: str) -> dict[str, bool]:
+        with contextlib.suppress(OSError):
+            return self.tree.listing(folder)
+        return {}
+
+
+# == Serving files =================================================================================
+
+# The disk is another way to fetch: it gives the same Responses as the web, and a linker for files
+# makes their links absolute, so nothing further on needs to know about files.
+
+GITHUB_PAGES = word_set("""
+    actions activity archive blame blob branches commit commits community compare contributors
+    deployments discussions edit find fork forks graphs issues labels milestone milestones network
+    new packages pkgs projects pull pulls pulse raw releases search security settings stargazers
+    tags tree watchers wiki workflows
+""")
+DRIVE = r"(?i)(?:file:/*)?[a-z]:(?:[/\\]|%5C)"
+ABSOLUTE = r"[a-zA-Z][-+.a-zA-Z0-9]*:|[/\\]{2}"
+
+
+class FileLinker(Linker):
+    """Makes the links of a built site's files absolute, for the files of one root."""
+
+    def __init__(self, tree: Tree, root: str | None) -> None:
         super().__init__()
-        self.tree, self.root, self.markdown = tree, root, markdown
-        self.published = tree.published_root() if markdown else root
+        self.tree, self.root = tree, root
+        self.published = root  # What --site-url stands for.
 
     def base_of(self, url: str, href: str | None) -> str:
-        base = (not self.markdown and self.tree.published_url(url)) or url
+        base = self.tree.published_url(url) or url
         other = self.link_of(href, base) if href else ""
         if is_file(other):
             return self.base_of(other, None)
         return other if is_web(other) or mark_of(other) == Mark.UNROOTED else base
 
     def link_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
-        if is_web(base) or compiled(r"[a-zA-Z][-+.a-zA-Z0-9]*:|[/\\]{2}").match(address):
-            return self.link_of_url(address, base, encoding)
-        link = self.link_of_path(address, base)
-        if not (self.markdown and is_file(link)):
-            return link
-        if self.root and not link.startswith(self.root) and compiled(GITHUB_TABS).match(address):
-            return Mark.UNROOTED + opaque(address)  # It leaves the files for a page of GitHub's.
-        return link + LISTING if os.path.isdir(file_path(link)) else link
-
-    def link_of_url(self, address: str, base: str, encoding: str) -> str:
-        if not is_web(base):
-            address, base = address if SCHEME.match(address) else f"https:{address}", ""
-        url = super().link_of(address, base, encoding)
-        path = under(url, self.tree.site_url) if self.tree.site_url else None
-        return respelled(self.published + path) if self.published and path is not None else url
+        if compiled(DRIVE).match(address):
+            return Mark.OUTSIDE + opaque(address)
+        if not (is_web(base) or compiled(ABSOLUTE).match(address)):
+            return self.link_of_path(address, base)
+        is_written_in_full = compiled(ABSOLUTE).match(address)
+        url = super().link_of(address, base if is_web(base) else "https://-/", encoding)
+        if not (self.published and self.tree.site_url):
+            return url
+        if (path := under(url, self.tree.site_url)) is not None:
+            return respelled(self.published + path)
+        # The rest of the host is other sites', but a page that we have is surely meant.
+        path = path_of(url)[1:] if origin_of(url) == origin_of(self.tree.site_url) else ""
+        lacks_prefix = (
+            path and not is_written_in_full and self.tree.serves(respelled(self.published + path))
+        )
+        return Mark.OUTSIDE + url if lacks_prefix else url
 
     def link_of_path(self, address: str, base: str) -> str:
-        """On a host `..` stops at the root. In a repository it does not."""
+        """On a host, `..` stops at the root."""
         is_rooted = address.startswith(("/", "\\"))
-        on_host = self.root and not self.markdown and base.startswith(self.root)
-        top = (self.root if is_rooted or on_host else None) or "/"
-        path = from_root(address, unmarked(base)[len(top) - 1 :]).partition("?")[0]
-        link = respelled(top + parse_path(path)[1:])
+        top = self.root if self.root and (is_rooted or base.startswith(self.root)) else "/"
+        link = path_below(top, address, unmarked(base))
         return Mark.UNROOTED + link if mark_of(base) or (is_rooted and not self.root) else link
 
     def rooted(self, values: list[str], links: list[str]) -> list[str]:
@@ -2943,36 +3421,192 @@ class FileLinker(Linker):
         return list({link for value, link in zip(values, links) if value[:1] == link[0] == "/"})
 
 
+def path_below(top: str, address: str, base: str) -> str:
+    """Resolve an address in the file `base`, where the directory `top` is the root."""
+    path = from_root(address, base[len(top) - 1 :]).partition("?")[0]
+    return respelled(top + parse_path(path)[1:])
+
+
+class RepositoryLinker(FileLinker):
+    """Makes the links of Markdown absolute, as GitHub does."""
+
+    def __init__(self, tree: Tree, root: str | None) -> None:
+        super().__init__(tree, root)
+        self.published = tree.published_root()
+
+    def base_of(self, url: str, href: str | None) -> str:
+        return url
+
+    def link_of_path(self, address: str, base: str) -> str:
+        if address.startswith("{") and address.endswith("}"):  # An expression, in MDX.
+            return Mark.TEMPLATE + opaque(address)
+        is_rooted = address.startswith("/")
+        if is_rooted and not self.root:
+            return Mark.UNROOTED + path_below("/", address, base)
+        if is_rooted and self.root:
+            address, base = "." + address, self.root
+        link = path_below("/", address, base)
+        work_tree = self.tree.work_tree(parent_of(base + "."))
+        top = work_tree or self.root
+        if top and ".." in address and self.is_githubs_own(address, base, top):
+            return Mark.UNROOTED + opaque(address)
+        if work_tree and not (link + "/").startswith(work_tree):
+            return Mark.OUTSIDE + link
+        return link + LISTING if os.path.isdir(file_path(link)) else link
+
+    def is_githubs_own(self, address: str, base: str, top: str) -> bool:
+        """A file is shown at OWNER/REPOSITORY/blob/BRANCH/, two levels below its pages."""
+        shown_at = "/blob/%/" + base[len(top) :]
+        first, _, rest = path_below("/", address, shown_at)[1:].partition("/")
+        is_ours = first == "blob" and (rest + "/").startswith("%25/")
+        is_branch = first == "blob" and "blob/" not in address
+        return not (is_ours or is_branch) and (first in GITHUB_PAGES or not first)
+
+
+class SourceLinker(FileLinker):
+    """Makes the links of a site generator's sources absolute."""
+
+    needs_page = True
+
+    def __init__(self, project: Project) -> None:
+        super().__init__(project.tree, None)
+        self.project = project
+
+    def base_of(self, url: str, href: str | None) -> str:
+        return url
+
+    def link_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
+        if compiled(r"\{[{%]|^\{|\$\{|<%").search(address):
+            return Mark.TEMPLATE + opaque(address)
+        link = super().link_of(address, base, encoding)
+        path = under(link, self.tree.site_url) if self.tree.site_url else None
+        return link if path is None else self.link_of_path("/" + path, base)
+
+    def link_of_path(self, address: str, base: str) -> str:
+        path = quote(unquote_to_bytes(address.partition("?")[0]), safe="/:@")
+        if not path:
+            return base
+        if file := self.project.find(path, base):
+            return respelled(file)
+        link = respelled(next(self.project.places(path, base), base))
+        is_missing = compiled(FILE_ENDING).search(path) and not self.tree.is_ignored(link)
+        return link if is_missing else Mark.UNBUILT + link
+
+    def rooted(self, values: list[str], links: list[str]) -> list[str]:
+        return []
+
+
+class RedirectRule(NamedTuple):
+    pattern: str
+    target: str
+    status: int
+    is_forced: bool  # It holds even where there is a file.
+
+
+class Redirects:
+    """The rules of a `_redirects` file, as Netlify and Cloudflare Pages read it."""
+
+    def __init__(self, path: str) -> None:
+        self.exact: dict[str, tuple[int, RedirectRule]] = {}
+        self.wildcards: list[tuple[int, RedirectRule]] = []
+        text = read_text(path, "redirects file") if os.path.isfile(path) else ""
+        line = r"(?m)^[ \t]*(/\S*)[ \t]+([/h]\S*)(?:[ \t]+(\d{3})(!?))?[ \t]*(?:#.*)?$"
+        for number, (source, target, status, forced) in enumerate(re.findall(line, text)):
+            source = unquote(source).rstrip("/")
+            pattern = re.sub(r"/:(\w+)", r"/(?P<p_\1>[^/]+)", re.escape(source))
+            pattern = re.sub(r"(/?)\\\*$", r"(?:\1(?P<p_splat>.*))?", pattern)
+            rule = RedirectRule(pattern, target, int(status or 301), bool(forced))
+            if "(?P<" in pattern:
+                self.wildcards.append((number, rule))
+            else:
+                self.exact.setdefault(source, (number, rule))
+
+    def rule_for(self, path: str) -> RedirectRule | None:
+        """Return the first rule that matches, with its target filled in."""
+        path = unquote(path).rstrip("/")
+        last, exact = self.exact.get(path, (sys.maxsize, None))
+        for _, rule in itertools.takewhile(lambda entry: entry[0] < last, self.wildcards):
+            with contextlib.suppress(re.error):  # It names one placeholder twice.
+                if match := compiled(rule.pattern).fullmatch(path):
+                    target = rule.target
+                    for name, value in match.groupdict("").items():
+                        target = target.replace(":" + name.removeprefix("p_"), quote(value))
+                    return rule._replace(target=target)
+        return exact
+
+
 class FileServer:
-    """Answers Jobs from the disk, so that nothing further on needs to know about files."""
+    """Answers Jobs from the disk."""
 
     def __init__(self, tree: Tree, reader: PageReader) -> None:
         self.tree, self.reader = tree, reader
-        self.linker = functools.cache(functools.partial(FileLinker, tree))
+        self.projects = Projects(tree)
+        self.site_linker = functools.cache(functools.partial(FileLinker, tree))
+        self.repository_linker = functools.cache(functools.partial(RepositoryLinker, tree))
+        self.source_linker = functools.cache(SourceLinker)
+        self.redirects = functools.cache(lambda root: Redirects(file_path(root) + "_redirects"))
 
     def answer(self, job: Job) -> Response:
         try:
             file = self.tree.locate(job.url)
+            if response := self.redirect(job.url, file):
+                return response
             if file != job.url:  # An index file or a pretty URL is served without a redirect.
                 return Response(200, file) if file else Response(404)
-            if not file.endswith(LISTING) and not os.path.isfile(file_path(file)):
+            if not is_listing(file) and not os.path.isfile(file_path(file)):
                 return Response(404, detail="a dangling link or a special file")
             return self.read(job)
         except OSError as error:
             return Response(403, detail=error.strerror or "")
 
+    def redirect(self, link: str, file: str | None) -> Response | None:
+        root = self.tree.root or self.tree.target_above(link)
+        if (
+            not (root and link.startswith(root))
+            or file == link
+            or file_kind(link) in MARKDOWN_KINDS
+        ):
+            return None
+        rule = self.redirects(root).rule_for(link[len(root) - 1 :])
+        if not rule or (file and not rule.is_forced):
+            return None
+        if rule.status >= 400:
+            return Response(rule.status)
+        if rule.status == 200 and rule.pattern.startswith("(") and "splat" not in rule.target:
+            return None if is_asset(link) else Response(200, error="soft-404")  # Any name gets it.
+        (location,) = self.site_linker(root).join([rule.target], root, None, "utf-8")
+        return Response(rule.status, location)
+
+    def reading_of(self, file: str) -> tuple[str | None, Linker]:
+        """Return the kind that a file is read as, and what makes its links absolute."""
+        kind = file_kind(file) or ("prose" if file in self.tree.targets else None)
+        root = self.tree.root_of(file)
+        project, role = self.projects.role_of(file) if kind else (None, None)
+        if project and role == "source":
+            kind = f"{kind} source" if f"{kind} source" in EXTRACTORS else kind
+            return kind, self.source_linker(project)
+        return kind, (self.repository_linker if kind in MARKDOWN_KINDS else self.site_linker)(root)
+
     def read(self, job: Job) -> Response:
-        kind, level = file_kind(job.url), READ_PAGE
+        kind, linker = self.reading_of(job.url)
+        level = READ_PAGE
         if job.url.endswith(SITEMAP_ENDINGS):
             kind, level = "sitemap", READ_SITEMAP
         if not kind or job.read < level:
             if not os.access(file_path(job.url), os.R_OK):
                 raise PermissionError(errno.EACCES, "Permission denied")
             return Response(200, covers=level - 1 if kind else READ_TEXT)
-        linker = self.linker(self.tree.root_of(job.url), kind == "markdown")
         with open(file_path(job.url), "rb", buffering=0) as file:
             chunks = iter(functools.partial(file.read, CHUNK), b"")
             return Response(200, page=self.reader.read(Body(kind, chunks), job, linker))
+
+
+def start_files(tree: Tree) -> tuple[list[str], int]:
+    """Return the files that the targets name, and how many templates were left out."""
+    files = [file for target in tree.targets for file in tree.documents(target)]
+    projects = Projects(tree)
+    pages = [file for file in files if projects.role_of(file)[1] != "template"]
+    return pages, len(files) - len(pages)
 
 
 # == Display =======================================================================================
@@ -4025,6 +4659,7 @@ class Setup(NamedTuple):
     access: Access
     tree: Tree
     start_urls: Sequence[str]
+    start_files: Sequence[str]
     mirror: Mirror | None
     keeps_markup: bool  # The tags and texts of links are most of a crawl's memory.
 
@@ -5662,7 +6297,7 @@ class Answers:
 MARKED_ANSWERS = {
     Mark.MALFORMED: Response(error="bad-url"),
     Mark.UNROOTED: Response(error="ignored"),
-    Mark.OUTSIDE: Response(404, detail="outside the repository"),
+    Mark.OUTSIDE: Response(404, detail="outside the repository or the site"),
     Mark.TEMPLATE: Response(error="template"),
     Mark.UNBUILT: Response(error="unbuilt"),
 }
@@ -5993,8 +6628,8 @@ def judge_against_probe(visit: Visit, chain: Chain, probe: Chain, probe_name: st
     is_error = Trait.ERROR in stand_in.traits or compiled(SAYS_ERROR).search(path_of(address))
     is_home = Role.START in visit.roles or not page_name(visit.url)
     if is_error or (not is_home and (Role.ASSET in visit.roles or is_asset(visit.url))):
-        return verdict_for("soft-404")
-    return OK if is_home else Verdict("unverified", "soft-404")
+        return Verdict("broken", "soft-404")
+    return OK if is_home else verdict_for("soft-404")
 
 
 def page_name(url: str) -> str:
@@ -6028,16 +6663,43 @@ def needs_target(fragment: str) -> bool:
     return name[:1] not in "/!" and name.lower() != "top"
 
 
+def letters_and_breaks(name: str, separators: str) -> tuple[str, set[int]]:
+    """Return a name's letters and digits, and after how many of them each separator stands."""
+    words = compiled(separators).split(unicodedata.normalize("NFKD", name.lower()))
+    bare = ["".join(filter(str.isalnum, word)) for word in words]
+    letters = "".join(bare)
+    return letters, set(itertools.accumulate(map(len, bare))) - {0, len(letters)}
+
+
+@functools.lru_cache(maxsize=256)
+def slug_index(anchors: frozenset[str]) -> dict[str, list[set[int]]]:
+    index = defaultdict(list)
+    for letters, breaks in (letters_and_breaks(anchor, "[- ]") for anchor in anchors):
+        index[letters].append(breaks)
+    return index
+
+
+def has_slug(anchors: frozenset[str], name: str) -> bool:
+    """Every generator keeps a heading's letters and separates its words. Punctuation varies."""
+    letters, breaks = letters_and_breaks(name, r"[-_.:/ ]")
+    return any(needed <= breaks for needed in slug_index(anchors).get(letters, ()))
+
+
 def lacks_anchor(page: Page, fragment: str) -> bool:
-    if page.kind not in ("html", "markdown") or not needs_target(fragment):
+    if page.kind not in ("html", *MARKDOWN_KINDS) and not page.kind.endswith(" source"):
         return False
     name = fragment.partition(":~:")[0]
     spellings = {name, unquote(name)}
-    if page.kind == "markdown":  # GitHub ignores case here, and adds anchors of its own.
+    if not needs_target(fragment) or not page.anchors.isdisjoint(spellings):
+        return False
+    if page.kind == "html":
+        return True
+    if re.fullmatch(r"readme|L\d+(C\d+)?(-L\d+(C\d+)?)?", name):  # GitHub adds these.
+        return False
+    if page.kind in ("markdown", "mdx"):
         spellings |= {s.lower() for s in spellings} | {unquote(name).removeprefix("user-content-")}
-        if re.fullmatch(r"readme|L\d+(C\d+)?(-L\d+(C\d+)?)?", name):
-            return False
-    return page.anchors.isdisjoint(spellings)
+        return page.anchors.isdisjoint(spellings)  # GitHub ignores case here.
+    return not has_slug(page.anchors, unquote(name))
 
 
 def result_of(
@@ -6411,12 +7073,12 @@ class Driver:
     def open_starts(self) -> None:
         """The start URLs decide what is internal, so all are opened before any link is taken."""
         crawler, tree = self.crawler, self.setup.tree
-        files = tree.start_files
+        files = self.setup.start_files
         chosen = {
             f for f in files if crawler.scope.is_within(f) and not crawler.scope.is_excluded(f)
         }
         chosen.update(tree.targets.keys() & files)
-        if not (chosen or self.setup.start_urls):
+        if files and not (chosen or self.setup.start_urls):
             raise UsageError("nothing to check: every file is excluded")
         for link in self.setup.start_urls:
             crawler.add(link, 0, Role.START)
@@ -6643,6 +7305,8 @@ class Findings:
         seeds = (chain.end for chain in self.ends(Role.START, Role.SITEMAP))
         if unread := sorted(self.display.link(url) for url in seeds if url not in self.pages):
             yield f"no page or XML sitemap to read at {first_of(unread)}"
+        if prose := sum(page.kind == "prose" for page in self.pages.values()):
+            yield f"{counted(prose, 'document')} read for web addresses only, not for local links"
         families = sorted(self.crawler.families.values(), key=lambda family: -len(family.declined))
         if endless := [family.name for family in families if family.declined]:
             yield f"--max-variants ended {first_of(endless, 3)}"
@@ -6872,7 +7536,7 @@ class BaselineKeys:
 
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
-        first = next(iter(findings.visits.values()))
+        first = next(iter(findings.visits.values()), Visit(""))
         self.home = {site_of(first.url), site_of(first.chain.end if first.chain else "")} - {""}
         self.here = one_word(os.getcwd().replace(os.sep, "/"))
         self.page_key = functools.cache(self.key_of_page)
@@ -6973,10 +7637,6 @@ class Speller:
         return only(r for r in rivals if is_typo(name, r)) if len(rivals) <= MOST_RIVALS else None
 
 
-def name_of(link: str) -> str:
-    return link[len(parent_of(link)) :]
-
-
 class Hinter:
     """Names what a dead link probably meant, from what is known to be alive."""
 
@@ -6993,6 +7653,9 @@ class Hinter:
             anchor = self.speller(page.anchors).suggest(fragment)
             hint = anchor and "#" + one_word(anchor)
             return result._replace(hint=hint, fix=hint and url + hint)
+        if mark_of(link) == Mark.OUTSIDE and is_web(unmarked(link)):  # It forgot the site's prefix.
+            file = respelled(f"{self.tree.published_root()}{path_of(unmarked(link))[1:]}")
+            return result._replace(hint=self.tree.published_url(file), fix=file)
         is_missing = result.status in (404, 410) or result.reason == "soft-404"
         if not (is_missing and result.internal) or result.redirects or "?" in link or mark_of(link):
             return result
@@ -7005,7 +7668,7 @@ class Hinter:
     def alive(self) -> set[str]:
         ends = {chain.end for chain in self.findings.ends() if "?" not in chain.end}
         for link in filter(is_file, self.dead):
-            self.exists(link)  # Asking has its directories listed.
+            self.tree.serves(link)  # Asking has its directories listed.
         files = (
             directory + name + "/" * is_directory
             for directory, names in self.tree.listings.items()
@@ -7022,11 +7685,6 @@ class Hinter:
     def namesakes(self) -> dict[str, list[str]]:
         return grouped_by(lambda link: site_of(link) + name_of(link), self.alive)
 
-    def exists(self, file: str) -> bool:
-        with contextlib.suppress(OSError):
-            return bool(self.tree.locate(file))
-        return False
-
     def near_miss(self, link: str) -> str | None:
         """Look for the same name spelled otherwise, then for a file that has moved."""
         folder, name = parent_of(link), name_of(link)
@@ -7042,7 +7700,7 @@ class Hinter:
             return found
         return (
             found
-            if self.exists(found) and found.startswith(self.tree.target_above(link) or "")
+            if self.tree.serves(found) and found.startswith(self.tree.target_above(link) or "")
             else None
         )
 
@@ -7069,12 +7727,16 @@ class Hinter:
             for other in self.namesakes.get(name_of(link), [])[:100]
             if other.endswith("/" + path)
         )
-        for found in filter(self.exists, [below] if below else [parent_of(root) + path]):
+        for found in filter(self.tree.serves, [below] if below else [parent_of(root) + path]):
             return (
                 f"{self.display.link(found)}, with --root {self.display.link(found[: -len(path)])}"
             )
         prefix = self.lost_prefix
-        if prefix and path.startswith(prefix) and self.exists(found := root + path[len(prefix) :]):
+        if (
+            prefix
+            and path.startswith(prefix)
+            and self.tree.serves(found := root + path[len(prefix) :])
+        ):
             return f"{self.display.link(found)}, with --site-url https://HOST/{prefix}"
         return None
 
@@ -7092,7 +7754,7 @@ class Hinter:
         for link in self.lost_from_root:
             root, path = self.tree.root_of(link) or "", self.tree.path_on_site(link) or ""
             ends = [slash.end() for slash in re.finditer("/", path)][:3]
-            prefixes.update(path[:end] for end in ends if self.exists(root + path[end:]))
+            prefixes.update(path[:end] for end in ends if self.tree.serves(root + path[end:]))
         return next(
             (p for p, n in prefixes.most_common(1) if 2 * n > len(self.lost_from_root)), None
         )
@@ -7907,7 +8569,7 @@ def helpers_for(setup: Setup, is_command: bool) -> int:
     is_crawl = setup.start_urls and (
         options.sitemap or "follow" in (options.internal, options.external)
     )
-    is_large = is_crawl or max(len(setup.tree.start_files), len(setup.start_urls)) >= 48
+    is_large = is_crawl or max(len(setup.start_files), len(setup.start_urls)) >= 48
     count = min(usable_cores(), MOST_HELPERS, affordable(options.threads) // 4)
     return count if is_command and is_large and count > 1 else 0
 
@@ -7926,7 +8588,8 @@ class Run(contextlib.ExitStack):
         )
         only_places = is_command and format_of(options) == "lines" and not (wants_markup or mirror)
         access = Access(options, targets)
-        self.setup = Setup(options, access, tree, targets.links, mirror, not only_places)
+        files, self.templates = start_files(tree)
+        self.setup = Setup(options, access, tree, targets.links, files, mirror, not only_places)
         self.display = Display(tree, targets.secrets)
         if unknown := set(options.types).difference(LINK_TAGS):
             raise UsageError(f"--types: {min(unknown)!r} is not one of {', '.join(LINK_TAGS)}")
@@ -7989,6 +8652,8 @@ class Run(contextlib.ExitStack):
     ) -> Report:
         """Pass the results through --strict, the baselines, the hints and the history."""
         results, notes = findings.results, list(findings.notes())
+        if self.templates:
+            notes.append(f"{counted(self.templates, 'template file')} skipped")
         findings.places.prepare(result.link for result in results if result.needs_attention)
         if self.options.strict:
             results = with_padding_condemned(results, findings)

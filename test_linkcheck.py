@@ -714,7 +714,8 @@ def test_robots_rules_agree_with_a_regular_expression():
     ("text", "values"),
     [
         ('[x](a "t") ![y](<b c>) [![z](d)](e(1)) [w](\\(f&amp;)', "a,b c,e(1),d,(f&"),
-        ("[x][R] [r][] [r] [none] [x][none]\n\n> [r]: a 'title'\n\n[unused]: no", "a,a,a"),
+        ("[x][R] [r][] [r] [none] [x][none]\n\n> [r]: a 'title'\n\n[unused]: no", "a"),
+        ("$F[g](s)$ costs $5 or [x](a) $7.\n\n$$\n[b](c)\n$$", "a"),
         ("<http://a> (www.b.test/c). http://d.test/e_(f)!", "http://a,http://www.b.test/c,http://d.test/e_(f)"),
         ("[http://no.test](a) `[x](no)` \\[x](no) <!-- [x](no) --> ``a`[x](no)``", "a"),
         ("```\n[x](no)\n```\n~~~~\n~~~\n[x](no)\n~~~~\n\n    [x](no)\n\n\t[x](no)", ""),
@@ -729,7 +730,7 @@ def test_robots_rules_agree_with_a_regular_expression():
     ],
 )  # fmt: skip
 def test_links_in_markdown(text, values):
-    assert ",".join(linkcheck.markdown_links([text]).values) == values
+    assert ",".join(linkcheck.markdown_links(text).values) == values
 
 
 @pytest.mark.parametrize(
@@ -738,11 +739,13 @@ def test_links_in_markdown(text, values):
         ("# A & B #\n## Größe\nTwo\n---\n## größe\n# größe-1", "a--b größe two größe-1 größe-1-1"),
         ("# `a_b()` _c_ __d__ e_f_g \\_h", "a_b-c-d-e_f_g-_h"),
         ("# [Link](x) ![logo](y) <b>&eacute;</b> 🎉", "link--é-"),
+        ('<h2 align="center">A <b>b</b></h2>\n\n# Tool ![badge](b.png)', "a-b tool-"),
+        ("## 👨\u200d💻 Code", "\u200d-code"),
         ('<a name="x"></a>\n\n> - # Deep\n\n```\n# no\n```', "x deep"),
     ],
 )
 def test_heading_anchors_are_githubs(text, anchors):
-    assert " ".join(linkcheck.markdown_links([text]).anchors) == anchors
+    assert " ".join(linkcheck.markdown_links(text).anchors) == anchors
 
 
 def test_every_markdown_link_is_placed_at_its_start():
@@ -751,9 +754,11 @@ def test_every_markdown_link_is_placed_at_its_start():
     pick, count = random.Random(3), 0
     for _ in range(3000):
         text = jumble(pick, pieces, 25)
-        found, lines = linkcheck.markdown_links([text]), text.split("\n")
+        found, lines = linkcheck.markdown_links(text), text.split("\n")
         for line, column, written in zip(found.lines, found.columns, found.written):
-            assert lines[line - 1][column - 1] == written[0] and written[0] in "[!<h"
+            is_reference = written.startswith(("[", "![")) and written.endswith("]")
+            before, rest = lines[line - 1][: column - 1], lines[line - 1][column - 1 :]
+            assert rest[0] == written[0] or (is_reference and before.rstrip(" \t")[-2:] in "]:")
             count += 1
     assert count > 1000
 
@@ -1044,6 +1049,181 @@ def test_no_host_name_stands_for_the_disk():
     urls = [f"https://{name}.invalid/" for name in ("disk", "root", "site")]
     write({"s/index.html": links(*urls)})
     assert [r.url for r in check("s", external="ignore").results if not r.internal] == urls
+
+
+# == Repositories and generators ===================================================================
+
+
+def repository(files):
+    if not shutil.which("git"):
+        pytest.skip("needs git")
+    write(files)
+    for arguments in ["init", "-q"], ["add", "."]:
+        subprocess.run(["git", *arguments], check=True)
+
+
+def test_the_files_are_those_that_git_would_list_unless_a_build_is_named():
+    repository({".gitignore": "env/\nsite/\n", ".github/a.md": "[x](1.md) [y](../env/a.md)"})
+    write({"new.md": "[x](2.md)", "env/a.md": "[x](no.md)", "site/a.html": links("3.html")})
+    assert broken(check(".")) == ["./.github/1.md", "./2.md"]
+    assert broken(check("site")) == ["site/3.html"]
+
+
+def test_without_git_virtualenvs_are_passed_over():
+    write({"d/a.md": "[x](1.md)", "d/env/pyvenv.cfg": "", "d/env/a.md": "[x](no.md)"})
+    assert broken(check("d")) == ["d/1.md"]
+
+
+@pytest.mark.parametrize(
+    ("address", "verdict"),
+    [
+        ("../../../security/advisories/new", "skipped"),
+        ("/../../compare/a...b", "skipped"),
+        ("../../../blob/main/d/a.md", "skipped"),
+        ("../../outside.md", "broken"),
+        ("../../../nothing", "broken"),
+        ("C:/docs/x.doc", "broken"),
+        ("../d/../README.md", "ok"),
+    ],
+)
+def test_links_that_leave_the_work_tree(address, verdict):
+    write({"outside.md": "", "r/.git": "", "r/README.md": "", "r/d/a.md": f"[x]({address})"})
+    assert [r.verdict for r in check("r/d/a.md").results if not r.start] == [verdict]
+
+
+def test_mdx_is_read_past_its_statements_comments_and_components():
+    text = "import A from 'http://no.test/'\n\n## There\n\n<Tabs>\n    [x](1.md)\n\n    ```\n"
+    text += "    [x](no.md)\n    ```\n</Tabs>\n\n{/* [x](no.md) */}\n<a href={url}>x</a>"
+    write({"a.mdx": text, "b.md": "[x](a.mdx#there) [y](a.mdx#absent)"})
+    assert broken(check("a.mdx", "b.md")) == ["1.md", "a.mdx#absent"]
+
+
+def test_a_notebooks_markdown_cells_are_read_and_placed_in_its_json():
+    markdown = {"cell_type": "markdown", "source": ["# Go on\n", '"é" ![x](1.png) [y](#Go-on)']}
+    text = json.dumps({"cells": [{"cell_type": "code", "source": "f[0](x)"}, markdown]}, indent=1)
+    write({"d/a.ipynb": text, "d/b.ipynb": "{"})
+    report = check("d")
+    assert problems(report) == {"d/1.png": "broken status", "d/b.ipynb": "broken protocol"}
+    (source,) = report.problems[0].sources
+    assert text.split("\n")[source.line - 1][source.column - 1 :].startswith("![x]")
+
+
+def test_other_text_gives_its_web_addresses_and_is_counted(other):
+    rst = f"See `it <{other / '/1'}>`_, ``{other / '/no'}``::\n\n  curl {other / '/no'}\n\nEnd."
+    write({"d/a.rst": rst, "d/b.adoc": f"{other / '/2'}[it]", "NOTES": f"({other / '/3'})."})
+    report = check("d", "NOTES")
+    assert broken(report) == [other / f"/{n}" for n in (1, 2, 3)]
+    assert "3 documents read for web addresses only" in report.statistics()[3]
+
+
+@pytest.mark.parametrize(
+    ("config", "content", "static"),
+    [
+        ("mkdocs.yml", "docs", "docs"),
+        ("hugo.toml", "content", "static"),
+        ("config.toml", "content", "static"),
+        ("_config.yml", ".", "."),
+        ("website/docusaurus.config.ts", "docs", "website/static"),
+        ("docs/.vitepress/config.ts", "docs", "docs/public"),
+        ("book.toml", "src", "src"),
+        ("astro.config.mjs", "src/content/docs", "public"),
+        ("docs/conf.py", "docs", "docs"),
+    ],
+)
+def test_a_generators_routes_find_their_sources(config, content, static):
+    sound = "b b/ b.html ../b/ /guide/b#custom /guide/ /logo.png b#server-fs-allow b#serverfsallow"
+    sound += " /elsewhere/ /guide/renamed #a--b #a-b"
+    faulty = "gone.md gone.png b#absent #ab /nowhere/ made.md c#included"
+    page = "# A & B\n" + " ".join(f"[x]({address})" for address in f"{sound} {faulty}".split())
+    files = {
+        "guide/a.md": page + "\n[x]({{ site.url }}/a)",
+        "guide/b.md": "## server.fs.allow\n## Title {#custom}",
+        "guide/c.md": '---\nslug: renamed\n---\n--8<-- "other.md"',
+        "guide/d.md": "---\npermalink: /elsewhere/\n---\n",
+        "guide/index.md": "",
+    }
+    repository({config: "", f"{static}/logo.png": "", ".gitignore": "made.md"})
+    write({f"{content}/{name}": text for name, text in files.items()})
+    report = check(content)
+    assert (
+        sorted(problems(report).values())
+        == ["broken anchor"] * 2 + ["broken status"] * 2 + ["unverified unbuilt"] * 3
+    )
+    assert [result.reason for result in report.results if result.verdict == "skipped"] == [
+        "template"
+    ]
+    assert "built site is the final word" in report.statistics()[3]
+
+
+def test_the_bodies_of_admonitions_are_text_only_for_a_generator():
+    text = '!!! note "Mind"\n\n    [x](1.md)\n\n'
+    text += '=== "Tab"\n\n    ```\n    [x](no.md)\n    ```\n    [x](2.md)'
+    write(
+        {
+            "mkdocs.yml": "docs_dir: pages",
+            "pages/a.md": text,
+            "README.md": text + "\n\n[x](pages/a)",
+        }
+    )
+    assert broken(check(".")) == ["./pages/1.md", "./pages/2.md", "./pages/a"]
+
+
+def test_templates_are_counted_and_a_build_among_the_sources_is_judged_strictly():
+    write(
+        {"_config.yml": "", "_layouts/p.html": links("no"), "a.md": "", "_site/i.html": links("a")}
+    )
+    report = check(".")
+    assert broken(report) == ["./_site/a"] and "1 template file skipped" in report.statistics()[3]
+
+
+def test_a_reference_link_is_placed_where_its_address_stands():
+    write({"a.md": "[it][r], [r]\n\n[r]:  gone.md\n"})
+    assert [source[1:3] for source in check("a.md").problems[0].sources] == [(3, 7)]
+
+
+def test_a_redirects_file_and_a_redirect_stub_are_followed():
+    rules = (
+        "# a\r\n/moved /new/\r\n/blog/:y/* /posts/:splat 302\r\n/lost /no/\r\n/* /index.html 200"
+    )
+    hrefs = "/moved#s", "/blog/1/a.html", "/lost", "old.html#s", "old.html#no", "/app", "/no.png"
+    write({"s/_redirects": rules, "s/new/index.html": "<p id=s>", "s/posts/a.html": ""})
+    write(
+        {"s/index.html": links(*hrefs), "s/old.html": '<meta http-equiv=refresh content="0;new/">'}
+    )
+    assert problems(check("s")) == {
+        "s/app": "unverified soft-404",
+        "s/lost": "unverified soft-404",
+        "s/no.png": "broken status",
+        "s/old.html#no": "broken anchor",
+    }
+
+
+def test_a_site_built_for_a_sub_path():
+    write({"s/index.html": links("/proj/a.html", "/proj/"), "s/a.html": ""})
+    assert "with --site-url https://HOST/proj/" in check("s").pages["s/proj/a.html"].hint
+    write({"s/a.html": links("/a.html", "/", "/other/")})
+    (result,) = check("s", site_url="https://h.test/proj/", external="ignore").problems
+    assert (result.url, result.hint) == ("https://h.test/a.html", "https://h.test/proj/a.html")
+
+
+def test_links_to_the_published_site_are_checked_on_its_preview(site, other):
+    site["/"], site["/new"] = links(other / "/new", other / "/gone"), "ok"
+    assert (broken(check(site / "/", site_url=other / "/")), other.log) == ([site / "/gone"], [])
+
+
+@pytest.mark.parametrize("target", [".", "docs", "./docs"])
+@pytest.mark.parametrize("pattern", ["^docs/old/", "/docs/old/"])
+def test_a_pattern_matches_a_path_however_its_target_was_typed(target, pattern):
+    write({"docs/a.md": "[x](1.md)", "docs/old/a.md": "[x](2.md)"})
+    assert len(check(target, exclude=[pattern, r"^\."]).problems) == 1
+
+
+def test_a_run_on_some_files_leaves_the_rest_of_a_baseline():
+    write({"d/a.md": "[x](1.md)", "d/b.md": "[x](2.md)"})
+    check("d", write_baseline="known.txt")
+    assert "no longer" not in " ".join(check("d/a.md", baseline="known.txt").statistics())
+    check("d/a.md", write_baseline="known.txt")
+    assert check("d", baseline="known.txt").is_ok
 
 
 # == Writing and the mirror ========================================================================
@@ -1531,9 +1711,7 @@ def test_a_stopped_run_with_a_login_is_mirrored_once_it_is_resumed(site):
 
 def serve_login_form(site, action="/session"):
     fields = '<input type=hidden name=csrf value="a&amp;b"><input name=who><input name=pw '
-    fields += (
-        "type=password><input type=checkbox name=x><button name=go value=1><button name=no>"
-    )
+    fields += "type=password><input type=checkbox name=x><button name=go value=1><button name=no>"
     form = f'<form><input name=q></form><form method=POST action="{action}">{fields}</form>'
     site["/login"] = reply(200, form, headers=["Set-Cookie: pre=1"])
     sessions = itertools.count()
@@ -2672,6 +2850,10 @@ def test_a_file_that_is_no_baseline_is_not_overwritten(site):
         ("setup.html#First_Steps", "#first-steps"),
         ("setup.html#step-3", None),
         ("setup.html#section-4.2", None),
+        ("www.h.test/a", "https://www.h.test/a"),
+        ("ann@h.test", "mailto:ann@h.test"),
+        ("logo@2x.png", None),
+        ("ounds.html", None),
         ("Guide/", None),
         ("chapter3.html", None),
         ("rounds.html", None),
