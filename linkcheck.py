@@ -52,6 +52,7 @@ from __future__ import annotations
 
 import argparse
 import base64
+import bisect
 import codecs
 import contextlib
 import enum
@@ -339,7 +340,7 @@ memory = option_group("between runs")
 
 POLICY = one_of("check", "ignore", "follow")
 FAIL_LEVELS = "never", "network", "broken", "unverified", "redirect"
-FORMAT_NAMES = "lines", "plain", "json", "csv", "junit", "github", "markdown", "html"
+FORMAT_NAMES = "lines", "plain", "json", "csv", "junit", "github", "markdown", "html", "patch"
 NEWLINES = {"dos": "\r\n", "mac": "\r", "unix": "\n", "system": os.linesep}
 HOST_KEYS = "header", "username", "password", "delay", "per_host", "accept", "insecure"
 
@@ -448,6 +449,7 @@ class Options:
     cache_max_age: float = memory("TIME", "reuse external successes this young", duration, "1d")
     mirror: str | None = memory("DIR", "save every internal page and file; implies -r")
     clean: bool = memory("", "strip active content from mirrored HTML", switch)
+    convert_links: bool = memory("", "make the mirror one that a browser opens from disk", switch)
 
     hosts: Mapping[str, dict[str, Any]]  # The config file's sections, by host or host:port.
     overrides: Mapping[str, Any]  # What was given outside that file, and so beats its sections.
@@ -479,6 +481,7 @@ DEFAULTS = {name: default_of(option) for name, option in OPTIONS.items()}
 NAMES = {flag: name for name in OPTIONS for flag in (flag_of(name), *OPTIONS[name].aliases)}
 NEEDS = {
     "clean": ("mirror",),
+    "convert_links": ("mirror",),
     "log_rotate": ("log",),
     "login": ("username",),
     "resume": ("state", "mirror"),
@@ -579,6 +582,8 @@ FORMAT_OF_EXTENSION = {
     ".md": "markdown",
     ".html": "html",
     ".htm": "html",
+    ".patch": "patch",
+    ".diff": "patch",
 }
 
 
@@ -2305,7 +2310,7 @@ TEMPLATE_CODE = (
 MDX_CODE = r"(?ms)\{/\*(?! *#).*?(?:\*/\}|\Z)|^(?:import|export) (?:(?!```).)*?(?=\n\n|\n```|\Z)"
 # The literal text of reStructuredText and AsciiDoc, whose addresses are examples.
 PROSE_CODE = (
-    r"(?m)``[^`\n]+``|^\[(?:source|listing)[^\n]*\n(?s:(----+)\n.*?(?:^\1$|\Z))"
+    r"(?m)^\[(?:source|listing)[^\n]*\n(?s:(----+)\n.*?(?:^\1$|\Z))"
     r"|^( *)(?:\.\. (?:code|sourcecode|literal).*|(?!\.\. )\S.*::|::) *\n"
     r"(?P<code>(?: *\n|\2 .*\n?){0,9999})"
 )
@@ -2373,9 +2378,8 @@ def prose_links(text: str) -> Links:
     """Take only the web addresses of a text whose markup we do not know."""
     links = Links()
     found: list[Found] = []
-    for match in compiled(r"""\bhttps?://\w[^\s<>"`\[\]|\\]*""").finditer(
-        blanked(PROSE_CODE, text)
-    ):
+    prose = blanked(r"``[^`\n]+``", blanked(PROSE_CODE, text))
+    for match in compiled(r"""\bhttps?://\w[^\s<>"`\[\]|\\]*""").finditer(prose):
         address = trim_punctuation(match[0])
         is_pattern = compiled(r"[{}]|%[sd]\b|\$[(A-Z]").search(address)
         if not (is_pattern or text.startswith("<", match.end())):
@@ -3139,6 +3143,13 @@ class Tree:
             self.work_trees[directory] = top
         return self.work_trees[directory]
 
+    def path_from_top(self, path: str) -> str:
+        """Return a path as git names it: from the top of its work tree, or else from here."""
+        top = self.work_tree(parent_of(file_link(path)))
+        with contextlib.suppress(ValueError):  # It is on another drive.
+            path = os.path.relpath(path, top and file_path(top))
+        return path.replace(os.sep, "/")
+
     def path_as_typed(self, link: str) -> str:
         """Return a path that starts as the nearest target does."""
         link = link.removesuffix(LISTING)
@@ -3654,6 +3665,22 @@ class Display:
         return source._replace(text=self.redact(source.text), html=written)
 
 
+def readable(url: str) -> str:
+    """Return an address with its letters as people write them. Other escapes stay."""
+
+    def letters(match: re.Match[str]) -> str:
+        with contextlib.suppress(UnicodeError):
+            text = (
+                match[1].encode().decode("punycode")
+                if match[1]
+                else unquote(match[0], errors="strict")
+            )
+            return text if text.isprintable() and not any(map(str.isspace, text)) else match[0]
+        return match[0]
+
+    return compiled(r"(?<=[/.])xn--([-a-z0-9]{1,60})(?=[./:])|(?:%[89a-fA-F]\w)+").sub(letters, url)
+
+
 # == Writing =======================================================================================
 
 
@@ -3708,6 +3735,103 @@ def write_whole(path: str, data: bytes) -> None:
             replace_file(scratch, real_path)
 
 
+# == Rewriting =====================================================================================
+
+# The patch and the browsable mirror both put new addresses into a document and change nothing else.
+
+# The bounds of an address in a document's text, and how a new one is escaped there.
+Slot = tuple[int, int, Callable[[str], str]]
+Edit = tuple[int, int, str]
+
+
+def in_css(address: str) -> str:
+    return compiled("""[()'"\\\\]""").sub(lambda match: quote(match[0]), address)
+
+
+def in_markdown(address: str) -> str:
+    is_balanced = compiled(r"[^()]*(?:\([^()]*\)[^()]*){0,99}").fullmatch(address)
+    address = address if is_balanced else in_css(address)
+    return compiled(r"&(?=#?\w+;)").sub("&amp;", address)
+
+
+def in_style_attribute(address: str) -> str:
+    return html.escape(in_css(address))
+
+
+def spellings_within(text: str, start: int, end: int, value: str) -> Iterator[tuple[int, int]]:
+    """Yield the bounds of a value that stands among others, as in a srcset or in url()."""
+    for spelled in {value, value.replace("&", "&amp;")}:
+        found = start - 1
+        while spelled and (found := text.find(spelled, found + 1, end)) >= 0:
+            before, after = text[found - 1], text[found + len(spelled) : found + len(spelled) + 1]
+            is_first, is_last = found == start, found + len(spelled) == end
+            if (is_first or before in SPACE + "\"'(,=;<") and (
+                is_last or after in SPACE + "\"'),>&"
+            ):
+                yield found, found + len(spelled)
+
+
+def slots_in_tag(text: str, offset: int, value: str) -> Iterator[Slot]:
+    name_end = match_end(TAG_NAME, text, offset)
+    tag_end = attribute_runs(text, name_end)[-1]
+    names = (*LINK_ATTRIBUTES.get(text[offset + 1 : name_end].lower(), ()), "background", "style")
+    for attribute in compiled(ATTRIBUTE).finditer(text, name_end, tag_end):
+        name = attribute[1].lower()
+        if name not in names or not attribute[2]:
+            continue
+        quoted = attribute[2][0] in "\"'"
+        start, end = attribute.start(2) + quoted, attribute.end(2) - quoted
+        if unescape_attribute(text[start:end]) == value:
+            yield start, end, html.escape
+        elif name in ("style", "content") or "srcset" in name:
+            escaped = in_style_attribute if name == "style" else html.escape
+            yield from ((*span, escaped) for span in spellings_within(text, start, end, value))
+
+
+def slots_of(links: Links, n: int, text: str, offset: int) -> Iterable[Slot]:
+    value, written = links.values[n], links.written[n]
+    if offset in links.addresses:
+        start, end = links.addresses[offset]
+        angled = text.startswith("<", start)
+        return [(start + angled, end - angled, in_markdown)]
+    if not text.startswith(written, offset):  # It is escaped once more, as in a notebook.
+        return []
+    if written.startswith("<") and written != f"<{value}>":
+        return slots_in_tag(text, offset, value)
+    spans = spellings_within(text, offset, offset + len(written), value)
+    return [(*span, in_css if links.tags[n] == "style" else str) for span in spans]
+
+
+def edits_for(text: str, links: Links, new_values: Iterable[str | None]) -> list[Edit]:
+    """Return the edits that give each link its new value, if it has one."""
+    starts = [0, *(match.end() for match in compiled("\n").finditer(text))]
+    edits = {}
+    for n, new in enumerate(new_values):
+        if new is not None and new != links.values[n]:
+            offset = starts[links.lines[n] - 1] + links.columns[n] - 1
+            for start, end, escaped in slots_of(links, n, text, offset):
+                edits[start] = start, end, escaped(new)
+    return sorted(edits.values())
+
+
+def edited(original: str, edits: list[Edit]) -> str:
+    """Apply edits that were found in a copy of the text whose CRLFs had become line feeds."""
+    crlfs = [match.start() - n for n, match in enumerate(compiled("\r\n").finditer(original))]
+    pieces, position = [], 0
+    for *bounds, new in edits:
+        start, end = (offset + bisect.bisect_left(crlfs, offset) for offset in bounds)
+        if start >= position:
+            pieces += [original[position:start], new]
+            position = end
+    return "".join([*pieces, original[position:]])
+
+
+def edited_attributes(tag: str, edit: Callable[[re.Match[str]], str]) -> str:
+    """Replace each attribute of a tag, and the space before it, by what `edit` makes of it."""
+    name_end = match_end(TAG_NAME, tag, 0)
+    return tag[:name_end] + compiled(" ?" + ATTRIBUTE).sub(edit, tag[name_end:])
+
+
 # == Mirror ========================================================================================
 
 # A name depends on its URL alone, so one that could collide with any other gets a suffix: files
@@ -3717,6 +3841,7 @@ NOT_PORTABLE = (
     r'[\0-\x1f\x7f-\x9f<>:"/\\|?*\ufffd]|[. ]$|~(?=[0-9a-f]{12})'
     r"|(?i:^(?=(?:con|prn|aux|nul|com[\d¹²³]|lpt[\d¹²³]|conin\$|conout\$) *(?:\.|$)))"
 )
+ORIGINALS = ".linkcheck", "originals"
 LONGEST_NAME = 120
 LONGEST_PATH = 600
 ACTIVE_ELEMENTS = "script", "embed", "object", "applet", "param", "iframe", "frame"
@@ -3756,6 +3881,15 @@ def mirror_path(url: str) -> list[str]:
     return [host, *names, mirror_name(file or "index.html", True, variant)]
 
 
+def browsable_path(url: str, kind: str) -> list[str]:
+    """Return the names of a page or a stylesheet, with the ending by which a browser knows it."""
+    *directories, name = mirror_path(url)
+    if file_kind(name) != kind or name.endswith(".shtml"):
+        has_suffix = re.search("~[0-9a-f]{12}", name)
+        name += f".{kind}" if has_suffix else f"~{digest(name)[:12]}.{kind}"
+    return [*directories, name]
+
+
 def unless_active(attribute: re.Match[str]) -> str:
     name = attribute[1].lower()
     value = element_of(f"<tag {attribute[0]}>").attributes.get(name, "")
@@ -3766,12 +3900,6 @@ def unless_active(attribute: re.Match[str]) -> str:
         # A slash must not become the end of an unquoted value.
         return " " if attribute.string.startswith("/", attribute.end()) else ""
     return attribute[0]
-
-
-def edited_attributes(tag: str, edit: Callable[[re.Match[str]], str]) -> str:
-    """Replace each attribute of a tag, and the space before it, by what `edit` makes of it."""
-    name_end = match_end(TAG_NAME, tag, 0)
-    return tag[:name_end] + compiled(" ?" + ATTRIBUTE).sub(edit, tag[name_end:])
 
 
 def without_active_content(text: str, xml: bool) -> Iterator[str]:
@@ -3801,16 +3929,21 @@ class Mirror:
 
     A run whose login may have expired saves to a staging folder, and moves its files into place
     only once the login is known to have held. What a stopped run staged waits for the next.
+
+    With --convert-links, pages and stylesheets are saved among the ORIGINALS, and converted from
+    there. So a page that has not changed need not be fetched again when its links must change.
     """
 
     def __init__(self, directory: str, options: Options) -> None:
         self.directory = directory
         self.cleans = options.clean
         self.stages = options.has_session
+        self.converts = options.convert_links
         own = os.path.join(directory, ".linkcheck")
         self.scratch = os.path.join(own, "unfinished")
         self.staging = os.path.join(own, "staged")
         self.state = os.path.join(own, "state.db")
+        self.stamp = os.path.join(own, "converted")  # A digest of the names that links were given.
 
     def failing(self) -> contextlib.AbstractContextManager[None]:
         return failing_as(f"cannot write to the mirror {self.directory}")
@@ -3825,17 +3958,33 @@ class Mirror:
         with self.failing():
             for name in os.listdir(self.scratch):
                 os.remove(os.path.join(self.scratch, name))
+            if not self.converts and os.path.exists(self.stamp):
+                os.remove(self.stamp)
         if not self.stages:
             self.discard_staged()
 
+    def names_for(self, url: str, kind: str | None) -> list[str]:
+        is_converted = self.converts and kind in PAGE_KINDS
+        return [*ORIGINALS, *browsable_path(url, kind or "")] if is_converted else mirror_path(url)
+
     def holds(self, url: str, length: int | None) -> bool:
-        paths = (long_path(top, *mirror_path(url)) for top in (self.staging, self.directory))
+        kinds = (*PAGE_KINDS, None) if self.converts else (None,)
+        tops = self.staging, self.directory
+        paths = (long_path(top, *self.names_for(url, kind)) for top in tops for kind in kinds)
         path = next(filter(os.path.isfile, paths), None)
         return bool(path and os.path.getsize(path) == length)
 
-    def save(self, url: str, chunks: Iterable[bytes]) -> int:
+    def save(self, url: str, kind: str | None, content_type: str, chunks: Iterable[bytes]) -> int:
+        if self.cleans and kind in ("html", "xhtml"):
+            chunks = [cleaned(b"".join(chunks), content_type)]
+        if self.converts and kind and kind in PAGE_KINDS:
+            # No header tells a browser the charset of a file, but a byte order mark does.
+            data = b"".join(chunks)
+            codec = charset_of(data[:CHUNK], content_type, kind)
+            text = "".join(decoded([data.removeprefix(byte_order_mark(data))], codec))
+            chunks = [text.encode("utf-8-sig", "replace")]
         top = self.staging if self.stages else self.directory
-        return self.write(long_path(top, *mirror_path(url)), chunks)
+        return self.write(long_path(top, *self.names_for(url, kind)), chunks)
 
     def write(self, path: str, chunks: Iterable[bytes]) -> int:
         """Store a whole body, and return its size."""
@@ -3876,6 +4025,88 @@ def move_if_changed(new: str, path: str) -> None:
 def same_bytes(path: str, other_path: str) -> bool:
     with open(path, "rb") as file, open(other_path, "rb") as other:
         return all(chunk == other.read(CHUNK) for chunk in iter(lambda: file.read(CHUNK), b""))
+
+
+# == Converting links ==============================================================================
+
+# A browser checks a file against these, and refuses a converted or local one.
+ONLINE_ATTRIBUTES = "integrity", "crossorigin"
+
+
+class Converter:
+    """Makes a mirror's pages lead to its files, and to the live site for what was not saved."""
+
+    def __init__(self, mirror: Mirror, ends: Mapping[str, str]) -> None:
+        self.mirror = mirror
+        self.ends = ends  # Where each URL's redirects end, with any fragment of their own.
+        self.linker = Linker()
+        self.saved_as = functools.cache(self.find_saved)
+        self.address_from = functools.lru_cache(maxsize=1 << 16)(self.address_of)
+
+    def find_saved(self, url: str) -> tuple[str | None, str | None]:
+        """Return the path of a URL's file within the mirror, and its kind if it is converted."""
+        for kind in *PAGE_KINDS, None:
+            if os.path.isfile(long_path(self.mirror.directory, *self.mirror.names_for(url, kind))):
+                return "/".join(browsable_path(url, kind) if kind else mirror_path(url)), kind
+        return None, None
+
+    def run(self) -> None:
+        targets = {url: self.saved_as(end.partition("#")[0]) for url, end in self.ends.items()}
+        stamp = digest(repr(sorted(item for item in targets.items() if item[1][0])))
+        has_stamp = os.path.exists(self.mirror.stamp)
+        names_hold = has_stamp and read_text(self.mirror.stamp, "mirror") == stamp
+        with self.mirror.failing():
+            for url in {end.partition("#")[0] for end in self.ends.values()}:
+                path, kind = self.saved_as(url)
+                if path and kind:
+                    self.update(url, path, kind, names_hold)
+        write_whole(self.mirror.stamp, stamp.encode())
+
+    def update(self, url: str, path: str, kind: str, names_hold: bool) -> None:
+        original = long_path(self.mirror.directory, *ORIGINALS, path)
+        copy = long_path(self.mirror.directory, path)
+        is_converted = names_hold and os.path.exists(copy)
+        if not (is_converted and os.path.getmtime(original) < os.path.getmtime(self.mirror.stamp)):
+            text = self.converted(read_text(original, "mirrored file"), url, path, kind)
+            self.mirror.write(copy, [text.encode("utf-8-sig")])
+
+    def converted(self, text: str, url: str, path: str, kind: str) -> str:
+        links = EXTRACTORS[kind]([text], False)
+        absolute = self.linker.join(links.values, url, links.base, "utf-8")
+        folder = posixpath.dirname(path)
+        new_values = (
+            None if value[:1] in "#" and not links.base else self.address_from(link, folder)
+            for value, link in zip(links.values, absolute)
+        )
+        text = edited(text, edits_for(text, links, new_values))
+        needs_more = links.base is not None or any(name in text for name in ONLINE_ATTRIBUTES)
+        return without_online_attributes(text) if needs_more and kind != "css" else text
+
+    def address_of(self, link: str, folder: str) -> str | None:
+        if not is_web(link):
+            return None
+        url, mark, fragment = link.partition("#")
+        end, own_mark, own_fragment = self.ends.get(url, url).partition("#")
+        path, _ = self.saved_as(end)
+        if not path:
+            return link
+        relative = posixpath.relpath("/" + path, "/" + folder)
+        return quote(relative) + (own_mark + own_fragment or mark + fragment)
+
+
+def without_online_attributes(text: str) -> str:
+    edits = []
+    for name, start, end, *_ in Scanner().markup_in(text):
+        if name in ("base", "link", "script", "img"):
+            edit = functools.partial(
+                unless_named, ("href",) if name == "base" else ONLINE_ATTRIBUTES
+            )
+            edits.append((start, end, edited_attributes(text[start:end], edit)))
+    return edited(text, edits)
+
+
+def unless_named(names: Collection[str], attribute: re.Match[str]) -> str:
+    return " " if attribute[1].lower() in names else attribute[0]
 
 
 # == Access ========================================================================================
@@ -4836,9 +5067,7 @@ class Fetcher:
             page = self.reader.read(Body(wanted, chunks, *said), job, self.linker)
         if not (job.save and self.mirror):
             return page, None
-        if self.mirror.cleans and kind in ("html", "xhtml"):
-            chunks = [cleaned(b"".join(chunks), content_type)]
-        return page, self.mirror.save(job.url, self.unless_aborted(chunks))
+        return page, self.mirror.save(job.url, kind, content_type, self.unless_aborted(chunks))
 
     def unless_aborted(self, body: Iterable[bytes]) -> Iterator[bytes]:
         """A body that ends with its connection looks whole when we are the ones who hung up."""
@@ -5839,8 +6068,7 @@ class Store:
         settings = [getattr(options, name) for name in (*SHAPING_OPTIONS, *TRUST_OPTIONS)]
         if options.mirror and options.state:  # One state may serve several mirrors.
             settings.append(os.path.abspath(options.mirror))
-        if options.site_url:
-            settings.append(options.site_url)
+        settings += filter(None, (options.site_url, options.convert_links))
         if options.login and cookie:  # Each sign-in gets new cookies, but is the same user.
             cookie = f"{options.login} {self.setup.options.username}"
         secret = bool(cookie or options.header or "Authorization" in headers)
@@ -6552,7 +6780,7 @@ class Result(NamedTuple):
     locate: Callable[[str], list[Source]]
     own_sources: list[Source] | None = None  # Where only some of the occurrences are at fault.
     hint: str | None = None
-    fix: str | None = None  # The link that the hint stands for.
+    fix: str | None = None  # The link that a patch would put in its place.
     new: bool | None = None
     since: str | None = None
 
@@ -7647,6 +7875,8 @@ class Hinter:
 
     def with_hint(self, result: Result) -> Result:
         link = result.link
+        if result.verdict != "broken":
+            return result._replace(fix=self.new_address(link)) if result.moved_to else result
         if result.reason == "anchor":
             url, _, fragment = link.partition("#")
             page = self.findings.crawler.anchors.missing[link][1]
@@ -7663,6 +7893,17 @@ class Hinter:
             return result._replace(hint=advice)
         fix = self.address_in(link) or self.near_miss(link)
         return result._replace(hint=fix and self.display.link(fix), fix=fix)
+
+    def new_address(self, link: str) -> str | None:
+        """Return where a link has moved, unless that only stands in for a page that is gone."""
+        chain = self.findings.visits[link].chain
+        if not (chain and chain.redirects):
+            return None
+        old, new = page_name(link), page_name(chain.end)
+        is_home = compiled(r"(?i)(?:/[a-z]{2}(?:[-_][a-z]{2})?)?(?:/home)?").fullmatch(new)
+        is_gone = (old and is_home and old != new) or old.startswith(new + "/")
+        is_lost = is_gone or signs_in(chain.end) or compiled(SAYS_ERROR).fullmatch(name_of(new))
+        return None if is_lost else moved_to(chain)
 
     @functools.cached_property
     def alive(self) -> set[str]:
@@ -7783,7 +8024,7 @@ class Report:
         notes: list[str],
         changes: Changes | None,
     ) -> None:
-        self._findings = findings
+        self.findings = findings
         self.options = findings.options
         self.results = results
         self.problems = [result for result in results if result.needs_attention]
@@ -7844,7 +8085,7 @@ class Report:
 
     def with_sources(self, results: list[Result]) -> list[Result]:
         """Find the places of just these results, where asking one would find those of all."""
-        self._findings.places.prepare(result.link for result in results)
+        self.findings.places.prepare(result.link for result in results)
         return results
 
     def statistics(self) -> list[str]:
@@ -7872,7 +8113,7 @@ class Report:
             yield f"{count} {verdict} ({reason}: {remedy})"
         if timeouts := sum(result.reason == "timeout" for result in self.problems):
             yield f"{timeouts} timed out after {self.options.timeout:g} s (--timeout)"
-        if self.orphans and self._findings.has_blind_spots:
+        if self.orphans and self.findings.has_blind_spots:
             yield "the orphans may be linked from pages that could not be read"
         yield from self.notes
 
@@ -8069,6 +8310,10 @@ def outcome(report: Report) -> str:
     return words + (" (incomplete)" if report.shortfall else "")
 
 
+def news_of(report: Report) -> list[Result]:
+    return [result for result in report.problems if result.new]
+
+
 def listed_places(report: Report) -> dict[Result, list[Source]]:
     """Map each listed result to its places, which only problems and permanent redirects show."""
     placed = report.with_sources([r for r in report.listed() if r.is_problem or r.moved_to])
@@ -8084,16 +8329,20 @@ def as_lines(report: Report) -> Iterator[str]:
             yield status_line(result)
 
 
+def plain_lines(result: Result, most_places: int) -> Iterator[str]:
+    yield f"  {headline(result)}"
+    for source in result.sources[:most_places] if most_places else ():
+        yield f"      {place(source)}" + (f'  "{source.text}"' if source.text else "")
+        if source.html:
+            yield f"          {source.html}"
+
+
 def as_plain(report: Report) -> Iterator[str]:
     places = listed_places(report)
     for name, results in groups(places).items():
         yield f"{name.title()} ({len(results)})"
         for result in results:
-            yield f"  {headline(result)}"
-            for source in places[result]:
-                yield f"      {place(source)}" + (f'  "{source.text}"' if source.text else "")
-                if source.html:
-                    yield f"          {source.html}"
+            yield from plain_lines(result, len(places[result]))
         yield ""
     for title, urls in url_lists(report).items():
         yield from [f"{title} ({len(urls)})", *(f"  {url}" for url in urls), ""]
@@ -8160,9 +8409,10 @@ def as_junit(report: Report) -> Iterator[str]:
     yield junit_case("run", first_of(report.targets), element, report.shortfall or outcome(report))
     for result, sources in results.items():
         element = "failure" if result.fails else "skipped" if result.verdict != "ok" else ""
-        places = "\n".join(f"{place(s)} {s.html or s.text}".rstrip() for s in sources)
+        places = (f"{place(s)} {s.html or s.text}".rstrip() for s in sources)
+        text = "\n".join([headline(result), *places])  # GitLab shows nothing else.
         kind = "internal" if result.internal else "external"
-        yield junit_case(kind, result.url, element, headline(result), places)
+        yield junit_case(kind, result.url, element, headline(result), text)
     yield f"<system-out>{html.escape(' '.join(closing_lines(report)))}</system-out>"
     yield "</testsuite>\n</testsuites>"
 
@@ -8182,8 +8432,8 @@ def workflow_command(level: str, message: str, **properties: object) -> str:
     return f"::{level} {settings}::{message}"
 
 
-def annotations_for(result: Result) -> Iterator[str]:
-    """Only a place in a file can be pinned to the code."""
+def annotations_for(result: Result, tree: Tree) -> Iterator[str]:
+    """Only a place in a file can be pinned to the code, and the log shows only the message."""
     level = "error" if result.fails else "warning" if result.is_problem else "notice"
     annotate = functools.partial(workflow_command, level, title=f"{group_of(result).title()} link")
     message = headline(result)
@@ -8192,16 +8442,18 @@ def annotations_for(result: Result) -> Iterator[str]:
     for source in result.sources:
         text = f"{message} {source.html or ''}".rstrip()
         if is_web(source.page):
-            yield annotate(f"{text} on {place(source)}")
+            yield annotate(f"{place(source)}: {text}")
         else:
-            file = posixpath.normpath(source.page)
-            yield annotate(text, file=file, line=source.line, col=source.column)
+            source = source._replace(page=tree.path_from_top(source.page))
+            yield annotate(
+                f"{place(source)}: {text}", file=source.page, line=source.line, col=source.column
+            )
 
 
 def as_github(report: Report) -> Iterator[str]:
     for result in listed_places(report):
         if result.is_problem or result.moved_to:
-            yield from annotations_for(result)
+            yield from annotations_for(result, report.findings.tree)
     for title, urls in url_lists(report).items():
         yield from (workflow_command("notice", url, title=title) for url in urls)
     if report.shortfall:
@@ -8237,107 +8489,388 @@ def as_markdown(report: Report) -> Iterator[str]:
         yield from (f"- {code_span(url)}" for url in urls)
 
 
+# == Patch =========================================================================================
+
+
+class Patcher:
+    """Writes the fixes of a report into copies of its files."""
+
+    def __init__(self, report: Report) -> None:
+        self.tree, self.pages = report.findings.tree, report.findings.pages
+        self.fixes = {result.link: result.fix for result in report.results if result.fix}
+        self.files = FileServer(self.tree, PageReader(report.options))
+
+    def files_to_fix(self) -> Iterator[str]:
+        for url, page in sorted(self.pages.items()):
+            links = page.links if is_file(url) and page.kind in EXTRACTORS else []
+            if any(link in self.fixes or link.partition("#")[0] in self.fixes for link in links):
+                yield url
+
+    def fixed(self, file: str, data: bytes) -> bytes:
+        kind, linker = self.files.reading_of(file)
+        mark, codec = byte_order_mark(data), charset_of(data[:CHUNK], "", kind or "")
+        body, encoding = data[len(mark) :], codec or "utf-8"
+        text = "".join(decoded([body], codec))
+        links = EXTRACTORS[kind or ""]([text], False)
+
+        def link_of(value: str) -> str:
+            return linker.join([value], file, links.base, encoding)[0]
+
+        new_values = (self.new_value(value, link_of) for value in links.values)
+        if not encoding.startswith("utf"):
+            new_values = (new and escape(new, UNSAFE) for new in new_values)
+        with contextlib.suppress(UnicodeError):
+            original = body.decode(encoding, "surrogateescape")
+            # Only a text that goes back to its very bytes can be changed in one place alone.
+            is_faithful = original.encode(encoding, "surrogateescape") == body
+            if is_faithful and len(original) - original.count("\r\n") == len(text):
+                patched = edited(original, edits_for(text, links, new_values))
+                return mark + patched.encode(encoding, "surrogateescape")
+        return data
+
+    def new_value(self, value: str, link_of: Callable[[str], str]) -> str | None:
+        link = link_of(value)
+        url = link.partition("#")[0]
+        address, mark, fragment = trim(value).partition("#")
+        if link != url and link in self.fixes:
+            fragment = self.fixes[link].partition("#")[2]
+        if url in self.fixes:
+            target, own_mark, own_fragment = self.fixes[url].partition("#")
+            mark, fragment = (own_mark, own_fragment) if own_mark else (mark, fragment)
+            address = self.address_like(address, target, link_of) or address
+        new = address + mark + fragment
+        return None if new == trim(value) else new
+
+    def address_like(self, old: str, target: str, link_of: Callable[[str], str]) -> str | None:
+        """Spell a target in an old address's style, if the page would then really lead there."""
+        if not is_file(target):
+            return target.partition(":")[2] if old.startswith("//") and target[4] == "s" else target
+        path, mark, query = old.partition("?")
+        steps = target.split("/")
+        tails = ["/".join(steps[n:]) for n in reversed(range(1, len(steps)))]
+        if compiled(ABSOLUTE).match(path) or path.startswith("/"):
+            ends = [slash.end() for slash in re.finditer("/", path)]
+            heads = [*(path[:end] for end in ends), path_of(self.tree.site_url or "")]
+            heads = [head for head in heads if head.startswith(origin_of(path) + "/")]
+        else:
+            heads = ["./" * path.startswith("./"), *("../" * n for n in range(1, len(steps)))]
+        candidates = (head + tail for head in heads for tail in tails)
+        fitting = [c for c in candidates if c and link_of(c).removesuffix(LISTING) == target]
+        new = min(fitting, key=len, default=None)
+        return new and (new if old.isascii() else readable(new)) + mark + query
+
+
+def git_name(prefix: str, path: str) -> str:
+    """Spell a file's name as git does in a diff."""
+    plain = as_typed(prefix + path)
+    quoted = re.sub(rb'[\0-\x1f"\\\x7f-\xff]', lambda match: b"\\%03o" % match[0][0], plain)
+    return plain.decode() if quoted == plain else f'"{quoted.decode()}"'
+
+
+def diff_lines(data: bytes) -> list[str]:
+    return re.findall(r"[^\n]*\n|[^\n]+", data.decode(errors="surrogateescape"))
+
+
+def as_patch(report: Report) -> Iterator[str]:
+    """Yield a unified diff, each line with its own ending."""
+    import difflib
+
+    patcher = Patcher(report)
+    by_real_path = {os.path.realpath(file_path(file)): file for file in patcher.files_to_fix()}
+    for path, file in by_real_path.items():
+        with failing_as(f"cannot read {path}"), open(path, "rb") as opened:
+            old = opened.read()
+        new = patcher.fixed(file, old)
+        if new == old:
+            continue
+        before, after = (git_name(side, patcher.tree.path_from_top(path)) for side in ("a/", "b/"))
+        tab = "\t" * (" " in before)
+        yield f"diff --git {before} {after}\n"
+        for line in difflib.unified_diff(
+            diff_lines(old), diff_lines(new), before + tab, after + tab
+        ):
+            yield line if line.endswith("\n") else line + "\n\\ No newline at end of file\n"
+
+
 # == Review page ===================================================================================
+
+# The page holds every row as plain HTML, so it can be read with scripts off. Its script only
+# chooses rows and regroups them by page, and keeps that choice in the address after the #.
+
+ASK_OWNER = "If it lasts, replace or remove the link, or tell whoever runs that site."
+LOOK = "Open it in a browser to see whether it works."
+GONE = "There is nothing at this address. Correct the link, or remove it."
+# What each reason, or each status, means to someone who is no programmer, and what to do.
+EXPLANATIONS = {
+    "404": GONE,
+    "410": GONE,
+    "401": "This asks for a password. Remove the link unless your readers have one.",
+    "403": "Visitors are not allowed to see this. Have it opened to them, or remove the link.",
+    "status": f"The server could not show this address. {ASK_OWNER}",
+    "anchor": "The page is there, but not the section after #. Point the link at one that is.",
+    "soft-404": f"The site shows what it shows for addresses that do not exist. {LOOK}",
+    "dns": "No site has this name. Check its spelling; the site may have closed.",
+    "connect": f"The site could not be reached. {ASK_OWNER}",
+    "tls": f"Browsers warn that this site is not secure. {ASK_OWNER}",
+    "timeout": f"The site did not answer in time. {ASK_OWNER}",
+    "protocol": f"The answer was garbled or cut off. {ASK_OWNER}",
+    "bad-url": "This is no valid address. Look for a typing error in the link.",
+    "redirect-loop": f"This address sends visitors round in a circle. {ASK_OWNER}",
+    "whitespace": "There are spaces around the address. Delete them.",
+    "rate-limit": f"The site asked the checker to slow down. {LOOK}",
+    "refused": f"The site turns programs away. {LOOK}",
+    "login": "This leads to a sign-in page. Sign in, and see whether it works.",
+    "too-large": "The page is there, but is too large for its own links to be checked.",
+    "encoding": "The page is there, but is packed in a way that the checker cannot read.",
+    "trap": "This address repeats itself. Look for a link that lacks its first /.",
+    "host-down": "The whole site was not answering. Run the check again later.",
+    "offline": "The checker had no way to the internet. Run it again where it has.",
+    "unbuilt": "Only the site generator knows where this leads. Check the built site.",
+    "ignored": "Links of this kind were left out on purpose.",
+    "excluded": "This address was left out on purpose.",
+    "scheme": "This is no web address, but one for mail, a phone or the like.",
+    "robots": "The site asks programs to keep out of this address.",
+    "action": "Opening this while signed in might change something, so it was left alone.",
+    "variant": "This is one of very many views of the same page.",
+    "nofollow": "The page that links here asks programs not to follow its links.",
+    "template": "The site generator makes this address. Check the built site.",
+    "baseline": "This problem is already on the list of known ones.",
+}
+MOST_SOUND_ROWS = 5000  # Of working or skipped links, unless all are asked for.
 
 REVIEW_STYLE = """
 :root { color-scheme: light dark; --page: #f6f7f9; --card: #fff; --ink: #1c2128; --dim: #59636e;
-  --line: #d8dee4; --link: #0b5cad; --broken: #c4262e; --unverified: #946200;
-  --redirected: #0b5cad; --skipped: #6b7480; --ok: #1a7f37 }
+  --line: #d8dee4; --link: #0b5cad; --broken: #c4262e; --unverified: #946200; --ok: #1a7f37 }
 @media (prefers-color-scheme: dark) { :root { --page: #0f1318; --card: #181d24; --ink: #e6eaf0;
   --dim: #9aa4b0; --line: #303842; --link: #79b8ff; --broken: #ff7b72; --unverified: #e3b341;
-  --redirected: #79b8ff; --skipped: #9aa4b0; --ok: #56d364 } }
-* { box-sizing: border-box } [hidden] { display: none !important }
+  --ok: #56d364 } }
+* { box-sizing: border-box }
+[hidden] { display: none !important }
 body { margin: 0 auto; max-width: 72rem; padding: 1rem; background: var(--page); color: var(--ink);
   font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere }
-h1 { margin: .5rem 0 0; font-size: 1.7rem } h2 { font-size: 1.2rem; margin: 1.5rem 0 .5rem }
-h3 { margin: 0 0 .5rem; font-size: 1rem } p { margin: .2rem 0 } a { color: var(--link) }
-small, .dim { color: var(--dim) } code { display: block; color: var(--dim) }
-.broken { --tone: var(--broken) } .unverified { --tone: var(--unverified) }
-.ok, .fixed { --tone: var(--ok) } .orphan { --tone: var(--skipped) }
-.redirected { --tone: var(--redirected) } .skipped { --tone: var(--skipped) }
+h1 { margin: .5rem 0 0; font-size: 1.7rem }
+h2 { margin: 1.5rem 0 .5rem; font-size: 1.2rem }
+h3 { margin: 0 0 .5rem; font-size: 1rem }
+p { margin: .2rem 0 }
+ul { margin: .2rem 0; padding-left: 1.2rem }
+a { color: var(--link) }
+small, code, summary, .dim { color: var(--dim) }
+code { display: block }
+.broken, .new { --tone: var(--broken) }
+.unverified { --tone: var(--unverified) }
+.ok, .fixed { --tone: var(--ok) }
+.redirected { --tone: var(--link) }
+.skipped, .orphan { --tone: var(--dim) }
 nav, .panels { display: grid; gap: .75rem; margin: 1rem 0 }
 nav { grid-template-columns: repeat(auto-fit, minmax(6.5rem, 1fr)) }
 .panels { grid-template-columns: repeat(auto-fit, minmax(16rem, 1fr)) }
 nav a, .panel, article { background: var(--card); border: 1px solid var(--line); border-radius: 6px;
   padding: .6rem .8rem; color: inherit; text-decoration: none }
 nav b { display: block; font-size: 1.6rem; color: var(--tone) }
-.bar { display: flex; justify-content: space-between; gap: 1rem; font-size: .9rem }
-.bar b { flex: none } .panel i { display: block; height: 5px; min-width: 3px; margin-bottom: .4rem;
-  border-radius: 3px; background: var(--tone, var(--broken)) }
+.bar { display: flex; flex-wrap: wrap; font-size: .9rem; color: inherit; text-decoration: none }
+.bar span { flex: 1 1 80% }
+.bar:hover span { text-decoration: underline }
+.panel i { display: block; height: 5px; min-width: 3px; margin-bottom: .4rem; border-radius: 3px;
+  background: var(--tone) }
+.bar u { flex-basis: 100% }
 .trend { display: flex; align-items: end; gap: 2px; height: 6rem }
 .trend i { flex: 1; max-width: 1.5rem; min-height: 2px; margin: 0 }
-form { position: sticky; top: 0; z-index: 1; display: flex; gap: .5rem; padding: .5rem 0;
-  background: var(--page) } section { scroll-margin-top: 4rem }
-input, select, button { font: inherit; padding: .4rem .6rem } input { flex: 1; min-width: 0 }
-article { margin: .4rem 0; border-left: 4px solid var(--tone) }
-article b { color: var(--tone); margin-right: .3rem } ul { margin: .2rem 0; padding-left: 1.2rem }
-summary { cursor: pointer; color: var(--dim) }
-.rows > div { content-visibility: auto; contain-intrinsic-size: auto 8000px }
+form { display: flex; flex-wrap: wrap; gap: .5rem; align-items: center; padding-top: .5rem }
+input, select, button { font: inherit; padding: .4rem .6rem }
+select, input[type=search] { flex: 1 1 9rem; width: 9rem }
+article { margin: .4rem 0; border-left: 4px solid var(--tone, var(--dim));
+  content-visibility: auto; contain-intrinsic-size: auto 7rem }
+article b { color: var(--tone); margin-right: .3rem }
+article > div + div { margin-top: .6rem }
+mark { padding: 0 .4rem; margin-right: .4rem; border-radius: 4px; font-weight: 600;
+  background: var(--tone); color: var(--card) }
+summary { cursor: pointer }
+@media print { form, button { display: none } article { content-visibility: visible } }
 """
 REVIEW_SCRIPT = """
-const form = document.querySelector("form"), { filter, order } = form.elements, STEP = 100;
-const byText = key => (a, b) => (key(a) > key(b)) - (key(a) < key(b));
-const orders = {
-  url: () => 0,
-  places: (a, b) => b.node.dataset.places - a.node.dataset.places,
-  status: byText(row => row.node.querySelector("b").textContent),
-  page: byText(row => row.node.querySelector("li")?.textContent ?? ""),
+const STEP = 100, form = document.querySelector("form"), fields = [...form.elements];
+const all = (node, selector) => [...node.querySelectorAll(selector)];
+const make = (tag, ...children) => {
+  const node = document.createElement(tag);
+  node.append(...children);
+  return node;
 };
-const views = [...document.querySelectorAll("section")].map(section => {
-  const rows = [...section.querySelectorAll("article")].map(node => ({ node }));
-  const more = section.appendChild(document.createElement("button"));
-  const view = { section, rows, more, limit: STEP };
-  more.onclick = () => { view.limit *= 4; show(view); };
-  return view;
-});
-function show({ section, rows, more, limit }) {
-  const words = filter.value.toLowerCase().split(" ").filter(Boolean);
-  const text = row => row.text ??= row.node.textContent.toLowerCase();
-  const kept = rows.filter(row => words.every(word => text(row).includes(word)));
-  kept.sort(orders[order.value]);
-  section.querySelector(".rows").replaceChildren(...kept.slice(0, limit).map(row => row.node));
-  section.querySelector("h2 small").textContent =
-    words.length ? `${kept.length} of ${rows.length}` : rows.length;
-  more.hidden = kept.length <= limit;
-  more.textContent = `Show more (${kept.length - limit} left)`;
+const lists = all(document, "section").map(section => ({
+  section,
+  rows: all(section, "article").map(node => ({ node, places: all(node, "li[data-page]") })),
+  more: section.appendChild(make("button")),
+}));
+const [byPage, ...byLink] = lists;
+const pageOf = place => place.firstChild.textContent;
+const textOf = row => row.text ??=
+  all(row.node, "b, a, span, q").map(node => node.textContent).join(" ").toLowerCase();
+let view;
+
+function matches(row) {
+  const facts = row.node.dataset;
+  return ["host", "reason", "new"].every(name => !view[name] || facts[name] === view[name])
+    && (!view.page || row.places.some(place => pageOf(place) === view.page))
+    && view.q.toLowerCase().split(" ").every(word => !word || textOf(row).includes(word));
 }
-form.oninput = () => views.forEach(show);
+function withPlaces(tag, row, places) {
+  const copies = nodes => nodes.map(node => node.cloneNode(true));
+  const node = make(tag, ...copies(all(row.node, ":scope > p")), make("ul", ...copies(places)));
+  node.className = row.node.className;
+  return node;
+}
+function linkItem(row) {
+  const here = place => pageOf(place) === view.page;
+  return () => view.page ? withPlaces("article", row, row.places.filter(here)) : row.node;
+}
+function pageItems(rows) {
+  const pages = new Map();
+  for (const row of rows) for (const place of row.places) {
+    const page = pageOf(place);
+    if (view.page && page !== view.page) continue;
+    if (!pages.has(page)) pages.set(page, { title: place.firstChild, links: new Map() });
+    const { links } = pages.get(page);
+    (links.get(row) ?? links.set(row, []).get(row)).push(place);
+  }
+  const worst = [...pages.values()].sort((a, b) => b.links.size - a.links.size);
+  return worst.map(({ title, links }) => () => {
+    const heading = make("h3", title.cloneNode(true), " ", make("small", links.size + " to fix"));
+    const node = make("article", heading, ...[...links].map(pair => withPlaces("div", ...pair)));
+    all(node, "li > :first-child").forEach(page => page.remove());
+    return node;
+  });
+}
+function draw(list, limit) {
+  const { section, items, more } = list, rows = section.querySelector(".rows");
+  rows.replaceChildren();
+  for (const item of items.slice(0, limit)) rows.append(item());
+  list.limit = limit;
+  more.hidden = items.length <= limit;
+  more.textContent = `Show more (${items.length - limit} left)`;
+}
+function show() {
+  const hash = location.hash.slice(1);
+  const given = new URLSearchParams(hash.includes("=") ? hash : { show: hash });
+  view = {};
+  for (const field of fields) {
+    const value = given.get(field.name) ?? "";
+    if (field.type === "checkbox") field.checked = value === "1";
+    else if (field.value !== value) field.value = value;
+    view[field.name] = field.type === "checkbox" ? value : field.value;
+  }
+  const narrowed = ["q", "page", "host", "reason", "new"].some(name => view[name]);
+  const chosen = ({ section: { id } }) => view.show ? id === view.show
+    : view.by ? ["broken", "unverified", "redirected"].includes(id) : !(narrowed && id === "new");
+  for (const list of byLink) list.kept = chosen(list) ? list.rows.filter(matches) : [];
+  for (const list of byLink) list.items = view.by ? [] : list.kept.map(linkItem);
+  byPage.items = view.by ? pageItems(byLink.flatMap(list => list.kept)) : [];
+  for (const list of lists) {
+    const count = list.section.querySelector("h2 small"), total = count.dataset.total;
+    const isUnlisted = !list.rows.length && list !== byPage && chosen(list) && !narrowed;
+    list.section.hidden = !list.items.length && !isUnlisted;
+    count.textContent = !total ? list.items.length
+      : narrowed ? `${list.items.length} of ${total}` : total;
+    draw(list, STEP);
+  }
+  document.getElementById("nothing").hidden = lists.some(list => !list.section.hidden);
+}
+function offer(name, values) {
+  for (const value of [...new Set(values)].filter(Boolean).sort()) {
+    form.elements[name].append(new Option(value, value));
+  }
+}
+const rows = byLink.flatMap(list => list.rows);
+offer("page", rows.flatMap(row => row.places.map(pageOf)));
+offer("host", rows.map(row => row.node.dataset.host));
+offer("reason", rows.map(row => row.node.dataset.reason));
+for (const list of lists) list.more.onclick = () => {
+  const first = list.limit;
+  draw(list, first * 4);
+  const next = list.section.querySelector(".rows").children[first];
+  next.tabIndex = -1;
+  next.focus();
+};
+for (const link of all(document, "a[data-view]")) {
+  link.href = "#" + link.dataset.view;
+  link.onclick = () => form.scrollIntoView();
+}
+form.oninput = ({ target }) => {
+  const hash = "#" + new URLSearchParams([...new FormData(form)].filter(([, value]) => value));
+  history[target.name === "q" && view.q ? "replaceState" : "pushState"](null, "", hash);
+  show();
+};
 form.onsubmit = event => event.preventDefault();
+onhashchange = onafterprint = show;
+onbeforeprint = () => {
+  lists.forEach(list => draw(list, Infinity));
+  all(document, "details").forEach(details => details.open = true);
+};
 form.hidden = false;
-views.forEach(show);
+show();
 """
-REVIEW_FORM = """<form hidden>
-<input name="filter" type="search" placeholder="Filter: URL, page, status" aria-label="Filter">
-<select name="order" aria-label="Sort"><option value="url">By URL<option value="status">By status
-<option value="page">By page<option value="places">Most places</select></form>"""
+REVIEW_FORM = """<form hidden autocomplete="off">
+<select name="by" aria-label="View"><option value="">By link<option value="page">By page</select>
+<select name="show" aria-label="List"><option value="">All lists%s</select>
+<select name="page" aria-label="Page"><option value="">Any page</select>
+<select name="host" aria-label="Host"><option value="">Any host</select>
+<select name="reason" aria-label="Reason"><option value="">Any reason</select>
+<input name="q" type="search" placeholder="Address or link text" aria-label="Search">
+<label%s><input name="new" type="checkbox" value="1"> New only</label></form>
+<p id="nothing" hidden>Nothing matches. <a href="#">Show everything</a></p>
+<section id="pages" hidden><h2>Pages <small></small></h2><div class="rows"></div></section>"""
+LIST_TITLES = {
+    "new": "New since the last run",
+    "fixed": "Fixed since the last run",
+    "broken": "Broken",
+    "unverified": "Unverified",
+    "redirected": "Working, but moved",
+    "orphan": "Pages that nothing links to",
+    "skipped": "Skipped",
+    "ok": "Working",
+}
 
 
 def hyperlink(url: str) -> str:
-    text = html.escape(url)
-    return f'<a href="{text}">{text}</a>' if is_web(url) else text
+    text = html.escape(readable(url))
+    return f'<a href="{html.escape(url)}">{text}</a>' if is_web(url) else f"<span>{text}</span>"
+
+
+def host_shown(result: Result) -> str:
+    return readable(f"/{site_of(result.url)}/").strip("/")
 
 
 def review_head(report: Report) -> str:
     script_hash = base64.b64encode(hashlib.sha256(REVIEW_SCRIPT.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{script_hash}'"
-    title, subject = outcome(report), html.escape(first_of(report.targets))
-    statistics = html.escape(" ".join(closing_lines(report)))
+    title, subject = outcome(report), html.escape(readable(first_of(report.targets)))
+    date = time.strftime("%d %B %Y, %H:%M %Z", time.localtime(report.ended))
+    statistics = html.escape(" ".join(report.statistics()))
+    warning = (
+        f"<p><b>Incomplete: {html.escape(report.shortfall)}.</b></p>" if report.shortfall else ""
+    )
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>{title}: {subject}</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="referrer" content="no-referrer">
 <meta http-equiv="Content-Security-Policy" content="{policy}">
 <style>{REVIEW_STYLE}</style>
-<h1>{title}</h1><p>{subject}</p><p class="dim">{statistics}</p>"""
+<h1>{title}</h1><p>{subject}, checked on {html.escape(date)}</p>{warning}
+<details><summary>Statistics</summary><p class="dim">{statistics}</p></details>"""
 
 
-def bar_chart(title: str, counts: Counter[tuple[str, str]]) -> str:
-    """Chart the largest counts. Each is keyed by its name and the class that colours it."""
+def view_link(name: str, **filters: str) -> str:
+    """Return the attributes of a link to a list. Without scripts it leads to the whole section."""
+    return f'href="#{name}" data-view="{html.escape(urlencode({"show": name, **filters}))}"'
+
+
+def bar_chart(title: str, field: str, counts: Counter[tuple[str, str]]) -> str:
+    """Chart the largest counts. Each is keyed by a value of the field, and by its list."""
     top = sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:8]
+    is_one_site = len({origin_of(value) for value, _ in counts}) == 1
     bars = "".join(
-        f'<div class="bar"><span>{html.escape(name)}</span><b>{count}</b></div>'
-        f'<i class="{tone}" style="width:{count / top[0][1]:.0%}"></i>'
-        for (name, tone), count in top
+        f'<a class="bar {name}" {view_link(name, **{field: value})}>'
+        f"<span>{html.escape(path_of(value) if is_one_site else value)}</span><b>{count}</b>"
+        f'<u><i style="width:{count / top[0][1]:.0%}"></i></u></a>'
+        for (value, name), count in top
     )
     return bars and f'<div class="panel"><h3>{title}</h3>{bars}</div>'
 
@@ -8356,81 +8889,133 @@ def trend_chart(runs: list[PastRun]) -> str:
     return f'<div class="panel"><h3>Broken links, last {len(runs)} runs</h3>{chart}</div>'
 
 
-def dashboard(report: Report, grouped: dict[str, list[Result]], views: Collection[str]) -> str:
-    tiles = ""
-    for name, results in grouped.items():
-        target = f' href="#{name}"' if name in views else ""
-        tiles += f'<a class="{name}"{target}><b>{len(results)}</b>{name}</a>'
-    checked = (result for result in report.results if result.verdict != "skipped")
-    broken = grouped.get("broken", []) if views else []
-    pages = Counter((page, "broken") for r in broken for page in {s.page for s in r.sources})
-    if len({origin_of(page) for page, _ in pages}) == 1:
-        pages = Counter({(path_of(page), tone): count for (page, tone), count in pages.items()})
-    hosts = Counter((site_of(r.url), "broken") for r in broken if site_of(r.url))
+def dashboard(report: Report, counts: dict[str, int]) -> str:
+    tiles = (f'<a class="{n}" {view_link(n)}><b>{count}</b>{n}</a>' for n, count in counts.items())
+    is_summary = report.options.report_type == "summary"
+    problems = [] if is_summary else [result for result in report.problems if result.is_problem]
+    broken = [result for result in problems if result.verdict == "broken"]
+    pages = (readable(page) for result in broken for page in {s.page for s in result.sources})
+    hosts = filter(None, map(host_shown, broken))
     panels = [
-        bar_chart("Statuses", Counter((r.label, r.verdict) for r in checked)),
-        bar_chart("Worst pages", pages),
-        bar_chart("Worst hosts", hosts),
+        bar_chart("Reasons", "reason", Counter((r.label, r.verdict) for r in problems)),
+        bar_chart("Pages with most broken links", "page", Counter((p, "broken") for p in pages)),
+        bar_chart("Sites with most broken links", "host", Counter((h, "broken") for h in hosts)),
         trend_chart(report.trend),
     ]
-    return f'<nav>{tiles}</nav><div class="panels">{"".join(panels)}</div>'
+    return f'<nav>{"".join(tiles)}</nav><div class="panels">{"".join(panels)}</div>'
 
 
-def review_place(source: Source) -> str:
+def advice_for(result: Result) -> str:
+    """Return, as HTML, what a result means and what to do about it."""
+    if result.moved_to:
+        return f"This has moved for good. Use {hyperlink(result.moved_to)} instead."
+    told = (
+        result.label
+        if result.reason == "status" and result.label in EXPLANATIONS
+        else result.reason
+    )
+    said = [html.escape(EXPLANATIONS.get(told or "", ""))]
+    if result.hint:
+        said.append(f"Did you mean {hyperlink(result.hint)}?")
+    if result.redirects:
+        said.append(f"It leads on to {hyperlink(result.redirects[-1].url)}.")
+    asides = result.detail, result.since and not result.new and f"since {result.since[:10]}"
+    said += [f"<small>({html.escape(aside)})</small>" for aside in asides if aside]
+    return " ".join(said).strip()
+
+
+def review_place(source: Source, is_complete: bool) -> str:
+    """Only where a row has all of its places can it be found by page."""
     text = source.text and f" <q>{html.escape(source.text)}</q>"
     written = f"<code>{html.escape(source.html)}</code>" if source.html else ""
-    where = f"line {source.line}, column {source.column}"
-    return f"<li>{hyperlink(source.page)} <small>{where}</small>{text}{written}</li>"
+    where = f"<small>line {source.line}</small>"
+    return f"<li{' data-page' * is_complete}>{hyperlink(source.page)}{text} {where}{written}</li>"
 
 
-def review_row(result: Result) -> str:
-    sources = result.sources if result.verdict != "ok" or result.redirects else []
-    hops = "".join(
-        f" <small>{hop.status} &rarr;</small> {hyperlink(hop.url)}" for hop in result.redirects
-    )
-    said = "; ".join(remark for remark in remarks(result) if not remark.startswith("redirects"))
-    parts = [f"<p><b>{result.label}</b> {hyperlink(result.url)}{hops}</p>"]
-    parts += [f'<p class="dim">{html.escape(said)}</p>'] if said else []
-    parts += ["<ul>", *map(review_place, sources[:FEW_PLACES]), "</ul>"] if sources else []
-    if len(sources) > FEW_PLACES and (result.is_problem or result.moved_to):
-        rest = "".join(map(review_place, sources[FEW_PLACES:]))
+def review_row(result: Result, list_name: str) -> str:
+    sources = [] if list_name == "ok" else result.sources
+    is_complete = list_name != "skipped"
+    facts = {"reason": result.label, "host": host_shown(result), "new": "1" * bool(result.new)}
+    data = "".join(f' data-{name}="{html.escape(fact)}"' for name, fact in facts.items() if fact)
+    mark = "<mark>New</mark>" if result.new else ""
+    parts = [f"<p>{mark}<b>{result.label}</b> {hyperlink(result.url)}</p>"]
+    parts += [f'<p class="dim">{advice}</p>' for advice in [advice_for(result)] if advice]
+    places = [review_place(s, is_complete) for s in (sources if is_complete else sources[:1])]
+    parts += ["<ul>", *places[:FEW_PLACES], "</ul>"] if places else []
+    if rest := "".join(places[FEW_PLACES:]):
         parts += [f"<details><summary>{more_places(result)}</summary><ul>{rest}</ul></details>"]
-    elif len(sources) > FEW_PLACES:
-        parts += [f'<p class="dim">{more_places(result)}</p>']
-    return f'<article data-places="{len(sources)}">{"".join(parts)}</article>'
+    return f'<article class="{group_of(result)}"{data}>{"".join(parts)}</article>'
 
 
-def review_section(name: str, title: str, rows: list[str]) -> Iterator[str]:
-    yield f'<section id="{name}" class="{name}"><h2>{title} <small>{len(rows)}</small></h2>'
-    yield '<div class="rows">'
-    for start in range(0, len(rows), 100):  # A browser lays out only the groups that are in sight.
-        yield from ["<div>", *rows[start : start + 100], "</div>"]
-    yield "</div></section>"
+def review_lists(report: Report, most_sound_rows: int) -> dict[str, tuple[int, list[str]]]:
+    """Return the length and the rows of each list that is not empty."""
+    results = sorted(report.results, key=lambda result: not result.new)
+    members = {verdict: [r for r in results if r.verdict == verdict] for verdict in VERDICTS}
+    members["redirected"] = [result for result in members["ok"] if result.moved_to]
+    members["new"] = news_of(report) if len(report.trend) > 1 else []  # At first, all are new.
+    is_summary = report.options.report_type == "summary"
+    lists = {}
+    for name, listed in members.items():
+        is_left_out = is_summary or (name in ("ok", "skipped") and len(listed) > most_sound_rows)
+        shown = [] if is_left_out else listed if name == "ok" else report.with_sources(listed)
+        lists[name] = len(listed), [review_row(result, name) for result in shown]
+    for name, urls in ("fixed", report.fixed or []), ("orphan", report.orphans or []):
+        mark = "<mark>Fixed</mark>" * (name == "fixed")
+        rows = [f"<article><p>{mark}{hyperlink(url)}</p></article>" for url in urls]
+        lists[name] = len(urls), [] if is_summary else rows
+    return {name: lists[name] for name in LIST_TITLES if lists[name][0]}
 
 
-def as_html(report: Report) -> Iterator[str]:
-    grouped, report_type = groups(report.results), report.options.report_type
-    views = [name for name in grouped if report_type == "all" or name != "ok"]
-    views = [] if report_type == "summary" else views
-    if views:
-        report.with_sources([r for r in report.results if r.verdict != "ok" or r.redirects])
-    yield from [
-        review_head(report),
-        dashboard(report, grouped, views),
-        REVIEW_FORM if views else "",
-    ]
-    for name in views:
-        yield from review_section(name, name.title(), [*map(review_row, grouped[name])])
-    for title, urls in url_lists(report).items():
-        rows = [f"<article><p><b></b>{hyperlink(url)}</p></article>" for url in urls]
-        yield from review_section(title.split()[0].lower(), title, rows)
-    yield f"<script>{REVIEW_SCRIPT}</script></html>" if views else "</html>"
+def as_html(report: Report, most_sound_rows: int | None = None) -> Iterator[str]:
+    if most_sound_rows is None:
+        most_sound_rows = FAR if report.options.report_type == "all" else MOST_SOUND_ROWS
+    lists = review_lists(report, most_sound_rows)
+    yield review_head(report)
+    yield dashboard(report, {name: count for name, (count, _) in lists.items()})
+    choices = "".join(f'<option value="{name}">{LIST_TITLES[name]}' for name in lists)
+    yield REVIEW_FORM % (choices, " hidden" * (report.fixed is None))
+    for name, (count, rows) in lists.items():
+        heading = f'<h2>{LIST_TITLES[name]} <small data-total="{count}">{count}</small></h2>'
+        yield f'<section id="{name}" class="{name}">{heading}'
+        yield "" if rows else '<p class="dim">These are listed by a run with -E all -o FILE.</p>'
+        yield from ['<div class="rows">', *rows, "</div></section>"]
+    yield f"<script>{REVIEW_SCRIPT}</script></html>"
 
 
 # == E-mail ========================================================================================
 
+MOST_IN_MAIL = 25  # Links in each list of the message itself.
 SMTP_TIMEOUT = 60
 IMPLICIT_TLS_PORT = 465
+
+
+def mail_lines(report: Report) -> Iterator[str]:
+    """Lead with the news, and leave the long lists to the attached page."""
+    older = [result for result in report.problems if not result.new and result.reason != "offline"]
+    is_summary = report.options.report_type == "summary"
+    lists: dict[str, Sequence[Result | str]] = {
+        "New": news_of(report),
+        "Fixed": report.fixed or [],
+        "Problems" if report.fixed is None else "As before": older,
+    }
+    if report.shortfall:
+        yield from [f"Incomplete: {report.shortfall}.", ""]
+    for title, members in lists.items():
+        if is_summary or not members:
+            continue
+        yield f"{title} ({len(members)})"
+        for member in members[:MOST_IN_MAIL]:
+            yield from [f"  {member}"] if isinstance(member, str) else plain_lines(member, 3)
+        if len(members) > MOST_IN_MAIL:
+            yield f"  and {len(members) - MOST_IN_MAIL} more, in the attached page"
+        yield ""
+    yield from report.statistics()
+
+
+def subject_of(report: Report) -> str:
+    counts = {"new": len(news_of(report)), "fixed": len(report.fixed or ())}
+    news = ", ".join(f"{count} {word}" for word, count in counts.items() if count)
+    return f"{news and news + '. '}{outcome(report)}: {first_of(report.targets)}"
 
 
 def compose(report: Report) -> EmailMessage:
@@ -8440,14 +9025,16 @@ def compose(report: Report) -> EmailMessage:
     options, message = report.options, EmailMessage()
     message["From"] = options.from_ or f"linkcheck@{socket.gethostname()}"
     message["To"] = ", ".join(options.address)
-    message["Subject"] = options.subject or f"{outcome(report)}: {first_of(report.targets)}"
+    message["Subject"] = options.subject or subject_of(report)
     message["Date"] = formatdate(localtime=True)
     message["Message-ID"] = make_msgid(domain=socket.gethostname())
     message["Auto-Submitted"] = "auto-generated"
-    message.set_content("\n".join(as_plain(report)), cte="quoted-printable")
-    # Mail programs run no script, and spam filters take one amiss.
-    page = (part for part in as_html(report) if not part.startswith(("<script>", "<form")))
-    message.add_alternative("\n".join(page), subtype="html", cte="quoted-printable")
+    text = "\n".join(mail_lines(report))
+    message.set_content(text, cte="quoted-printable")
+    markup = f'<pre style="white-space:pre-wrap;font:14px sans-serif">{html.escape(text)}</pre>'
+    message.add_alternative(markup, subtype="html", cte="quoted-printable")
+    page = "\n".join(as_html(report, most_sound_rows=0))
+    message.add_attachment(page, subtype="html", filename="links.html", cte="quoted-printable")
     return message
 
 
@@ -8504,6 +9091,7 @@ FORMATS: dict[str, Callable[[Report], Iterator[str]]] = {
     "github": as_github,
     "markdown": as_markdown,
     "html": as_html,
+    "patch": as_patch,
 }
 
 
@@ -8513,7 +9101,10 @@ def encoded(lines: Iterable[str], options: Options) -> bytes:
 
 
 def render(report: Report) -> bytes:
-    return encoded(FORMATS[format_of(report.options)](report), report.options)
+    name = format_of(report.options)
+    if name == "patch":  # Its lines end as those of its files do, and hold their very bytes.
+        return "".join(FORMATS[name](report)).encode(errors="surrogateescape")
+    return encoded(FORMATS[name](report), report.options)
 
 
 class Log(logging.Logger):
@@ -8559,6 +9150,8 @@ def check_outputs(options: Options, targets: Targets) -> None:
         taken.add(os.path.realpath(path))
     if options.mirror and not targets.links:
         raise UsageError("--mirror needs a URL as a target")
+    if format_of(options) == "patch" and not targets.paths:
+        raise UsageError("a patch needs files or a directory as a target")
 
 
 def helpers_for(setup: Setup, is_command: bool) -> int:
@@ -8672,7 +9265,7 @@ class Run(contextlib.ExitStack):
             results = [self.baseline.excuse(result, keys) for result in results]
         if with_hints:
             hinter = Hinter(findings)
-            results = [hinter.with_hint(r) if r.verdict == "broken" else r for r in results]
+            results = list(map(hinter.with_hint, results))
         changes = None
         if store:
             self.history = History(store, findings, is_complete=not shortfall)
@@ -8700,10 +9293,16 @@ class Run(contextlib.ExitStack):
 
 
 def finish_mirror(mirror: Mirror, findings: Findings, shortfall: Shortfall | None) -> None:
+    driver = findings.driver
     if shortfall and shortfall.cause == "login":
         mirror.discard_staged()
-    elif findings.driver.last_look or not findings.driver.stopped:
+        return
+    if driver.last_look or not driver.stopped:
         mirror.commit_staged()
+    if mirror.converts and not findings.crawler.watcher.interrupted:
+        chains = ((url, visit.chain) for url, visit in findings.visits.items() if is_web(url))
+        ends = {url: c.end + f"#{c.fragment}" * bool(c.fragment) for url, c in chains if c}
+        Converter(mirror, {url: end for url, end in ends.items() if is_web(end)}).run()
 
 
 Target = Union[str, "os.PathLike[str]"]

@@ -1353,6 +1353,33 @@ def test_a_clean_mirror_is_checked_with_its_scripts_and_saved_without(site):
     assert mirrored(site)["index.html"].read_text() == "<p>Hello"
 
 
+def test_a_converted_mirror_browses_from_disk_and_stays_incremental(site, other):
+    head = '<link rel=stylesheet integrity=x href="/S.php?v=1"><img srcset="/i/Logo.png 2x">'
+    site["/"] = tagged(head + links("/about", "D/#part", "/old", "/late", other / "/", "#top"))
+    about = ('<base href="/D/">é' + links("/", "#part")).encode("cp1252")
+    site["/about"] = tagged(about, "text/html; charset=latin1")
+    site["/D/"], site["/old"] = tagged("<p id=part>" + links("../about")), redirect("/about")
+    site["/S.php?v=1"] = tagged("p{b:url(i/Logo.png)}", "text/css")
+    site["/i/Logo.png"] = tagged("png", "image/png")
+    check(site / "/", mirror="m")  # A mirror of the plain kind may be turned into one of these.
+
+    def live_links():
+        check(site / "/", mirror="m", convert_links=True, external="ignore")
+        copy = crawl(mirrored(site)["index.html"], external="ignore")
+        assert copy.is_ok and sum(r.url.endswith((".html", ".css")) for r in copy.results) >= 4
+        return {result.url for result in copy.results if not result.internal}
+
+    assert live_links() == {site / "/late", other / "/"}
+    site["/late"] = "now here"
+    site.log.clear()
+    assert live_links() == {other / "/"}
+    assert {r.target for r in site.log if "if-none-match" not in r.headers} == {"/late", "/old"}
+    texts = [
+        p.read_text("utf-8-sig") for name, p in mirrored(site).items() if name.endswith(".html")
+    ]
+    assert "é" in "".join(texts) and "integrity" not in "".join(texts)
+
+
 # == Access ========================================================================================
 
 
@@ -1991,9 +2018,13 @@ def queueing_server(workers, waits):
 
 @pytest.mark.parametrize(
     ("workers", "options", "seconds"),
-    [(999, {"internal": True}, (0, 0.7)), (4, {"internal": True}, (4.9, 5.6)), (999, {}, (7.4, 7.7)),
-     (999, {"internal": True, "per_host": 16}, (3.7, 3.9))],
-)  # fmt: skip
+    [
+        (999, {"internal": True}, (0, 0.7)),
+        (4, {"internal": True}, (4.9, 5.6)),
+        (999, {}, (7.4, 7.7)),
+        (999, {"internal": True, "per_host": 16}, (3.7, 3.9)),
+    ],
+)
 def test_the_window_fits_the_server(monkeypatch, workers, options, seconds):
     waits = []
     _, starts = simulate(monkeypatch, numbered(2000), queueing_server(workers, waits), **options)
@@ -2903,9 +2934,11 @@ def hostile(site):
     return lambda name, **options: rendered(site / "/", format=name, show_source=True, **options)
 
 
-@pytest.mark.parametrize("name", linkcheck.FORMAT_NAMES)
+@pytest.mark.parametrize("name", sorted({*linkcheck.FORMAT_NAMES} - {"patch"}))
 def test_every_format_is_repeatable_and_free_of_control_characters(hostile, name):
-    first, second = (re.sub(r"\d+\.\d\d\b", "", hostile(name, print_all=True)) for _ in range(2))
+    first, second = (
+        re.sub(r"\d+\.\d\d\b|checked on .*", "", hostile(name, print_all=True)) for _ in range(2)
+    )
     assert first == second and "/gone" in first and first.replace("\n", "").isprintable()
 
 
@@ -2932,10 +2965,35 @@ def test_junit_fails_exactly_when_the_run_does(hostile):
         assert len(suite.findall("testcase")) == int(suite.get("tests"))
 
 
-def test_github_annotations_point_into_files():
-    write({"a,b.md": "\n  [x](100%25.md)"})
-    line = "::error title=Broken link,file=a%2Cb.md,line=2,col=3::404 ./100%25.md\n"
+def test_github_annotations_point_into_files_from_the_top_of_the_work_tree(monkeypatch):
+    write({".git": "", "d/a,b.md": "\n  [x](100%25.md)"})
+    monkeypatch.chdir("d")
+    line = "::error title=Broken link,file=d/a%2Cb.md,line=2,col=3::d/a,b.md:2:3: 404 ./100%25.md\n"
     assert rendered(".", format="github") == line
+
+
+def test_a_junit_failure_says_in_its_text_what_failed():
+    write({"a.md": "[x](A.md)"})
+    failure = ElementTree.fromstring(rendered("a.md", format="junit").encode()).find(".//failure")
+    assert failure.text == "404 A.md (did you mean a.md?)\na.md:1:1 x"
+
+
+def test_the_review_page_leads_with_news_explains_and_has_the_counts_of_the_summary(site):
+    site["/"], site["/old"] = links("/stays", "/mended"), redirect("/é")
+    check(site / "/", state="s.db")
+    site["/"], site["/%C3%A9"] = links("/stays", "/größe", "/old", "mailto:a@b.test"), "ok"
+    report = check(site / "/", state="s.db", output="r.html")
+    page = Path("r.html").read_text(encoding="utf-8")
+    tiles = {name: int(n) for n, name in re.findall(r"<b>(\d+)</b>(\w+)</a>", page)}
+    counts = {name: report.summary[name] for name in ("broken", "skipped", "ok")}
+    assert tiles == {"new": 1, "fixed": 1, "redirected": 1, **counts}
+    assert re.findall(r'<section id="(\w+)" class', page)[:3] == ["new", "fixed", "broken"]
+    assert "/größe</a>" in page and "Correct the link" in page and "/é</a> instead" in page
+    assert check("r.html", external="ignore").is_ok  # Every tile and bar has its section.
+
+
+def test_every_reason_is_explained():
+    assert set(linkcheck.REASONS) <= set(linkcheck.EXPLANATIONS)
 
 
 def test_page_text_is_no_markup_in_markdown_or_html(hostile):
@@ -2950,6 +3008,51 @@ def test_report_types_and_permanent_redirects(hostile, site):
     shown = [hostile("plain", report_type=kind) for kind in ("summary", "errors", "all")]
     moved = f"200 {site / '/old'} -> {site / '/ok'}"
     assert [("/gone" in text, moved in text) for text in shown] == [(0, 0), (1, 0), (1, 1)]
+
+
+# == Patches =======================================================================================
+
+
+def patched(*targets, **options):
+    check(*targets, output="fix.patch", **options)
+    subprocess.run(["git", "apply", "fix.patch"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "page", "before", "after"),
+    [
+        ("d/p.md", "[Setup.md]({} 't') `Setup.md`", "Setup.md", "setup.md"),
+        ("d/p.md", "[a][r]\n\n[r]: <./setup.md#{}>", "requirments", "requirements"),
+        ("d/p.md", "[a](/d/a.md) ![b]({}?raw)", "/logo.png", "/img/logo.png"),
+        ("d/p.md", "[a](cintro.md) <img src={}>", "logo.png", "../img/logo.png"),
+        ("d/p.md", "[a]({})", "www.h.test", "https://www.h.test"),
+        ("a b/é.html", "<img alt='logo.png' srcset='x 1x, {} 2x'>", "logo.png", "../img/logo.png"),
+        ("p.html", '<base href="/d/"><p style="b:url({})">', "logo.png", "../img/logo.png"),
+        ("p.css", "a{{b:url( '{}' )}}", "Img/logo.png", "img/logo.png"),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252", "utf-16"])
+def test_a_patch_rewrites_links_in_their_style_and_no_other_byte(
+    name, page, before, after, encoding
+):
+    def saved(address):
+        return f"é\n\n{page.format(address)}\nend".replace("\n", "\r\n").encode(encoding)
+
+    repository({"d/setup.md": "# Requirements", "d/intro.md": "", "d/a.md": "", "img/logo.png": ""})
+    write({name: saved(before)})
+    patched(".", external="ignore")
+    assert Path(name).read_bytes() == saved(after)
+
+
+def test_a_patch_follows_only_permanent_redirects_that_end_well(other):
+    moves = {"/old": "/new?a&b", "/home": "/", "/in": "/login", "/dead": "/gone", "/d/x": "/d/"}
+    other.routes.update({path: redirect(to) for path, to in moves.items()})
+    other["/now"], other["/gone"], other.fallback = redirect("/new", 302), reply(404), "ok"
+    rest = [other / path for path in ("/now", *list(moves)[1:])]
+    repository({"p.html": links(other / "/old#part", *rest), "p.md": f"See {other / '/old'}."})
+    patched(".")
+    assert Path("p.html").read_text() == links(other / "/new?a&amp;b#part", *rest)
+    assert Path("p.md").read_text() == f"See {other / '/new?a&b'}."
 
 
 # == E-mail ========================================================================================
@@ -2999,6 +3102,21 @@ def test_mail_has_a_text_and_an_html_part_and_is_sent_only_when_due(site, mail):
     (message,) = mail.messages
     assert (message["subject"], len(message["to"].addresses)) == ("Cassé", 2)
     assert all("/gone" in message.get_body([kind]).get_content() for kind in ("plain", "html"))
+
+
+def test_mail_leads_with_the_news_attaches_the_page_and_is_silent(site, mail, closed_port):
+    site["/"] = links("/stays", "/mended")
+    check(site / "/", state="s.db")
+    site["/"] = links("/stays", f"http://127.0.0.1:{closed_port}/", "mailto:skipped@b.test")
+    flags = [f"--{name}={value}" for name, value in mail.options.items()]
+    done = run(site / "/", "-q", "--state", "s.db", *flags)
+    (message,) = mail.messages
+    (attachment,) = message.iter_attachments()
+    assert (done.stdout, done.stderr) == ("", "")
+    assert message["subject"].startswith("1 new, 1 fixed. 2 broken links")
+    titles = re.findall(r"(?m)^(\w.*) \(1\)", message.get_body(["plain"]).get_content())
+    assert titles == ["New", "Fixed", "As before"]
+    assert "/stays" in attachment.get_content() and "skipped@" not in attachment.get_content()
 
 
 def test_the_mail_login_goes_only_over_verified_tls(site, mail, tls, certificate):
@@ -3164,7 +3282,8 @@ def test_a_bad_command_is_one_line_and_exit_2(arguments):
 
 def test_output_files_and_when(site):
     site["/"], site["/ok"] = links("/gone"), "ok"
-    assert run(site / "/", "-o", "r.json").stdout == ""
+    done = run(site / "/", "-o", "r.json")
+    assert done.stdout == "" and "/gone" not in done.stderr and "written to r.json" in done.stderr
     assert json.loads(Path("r.json").read_text())["summary"]["broken"] == 1
     assert run(site / "/", "-o", "r.csv", "-c").stdout == Path("r.csv").read_text()
     done = run(site / "/ok", "-o", "none.json", "--when", "error", "--print-all")
