@@ -1512,15 +1512,17 @@ class TagParser(HTMLParser):
     def __init__(self, written: str, name_end: int) -> None:
         super().__init__()
         self.attributes: dict[str, str] = {}
-        bounds = attribute_runs(written, name_end)
+        # Its patterns take memory for each attribute, so a huge tag is fed in parts.
+        bounds = attribute_runs(written, name_end) if len(written) > 1000 else [name_end, -1]
         for start, end in zip(bounds, bounds[1:]):
             run = self.misread.sub(lambda match: quote(match[0]), written[start:end])
-            self.reset()
             self.feed(f"<tag {run}>")
+            self.reset()
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         for name, value in attrs:  # Of two with one name, the first wins.
-            self.attributes.setdefault(name, unescape_attribute(unquote(value or "")))
+            value = unescape_attribute(unquote(value)) if value and "%" in value else value
+            self.attributes.setdefault(name, value or "")
 
 
 def parse_element(written: str) -> Element:
@@ -1798,11 +1800,15 @@ HTML_BLOCKS = {
     r"<![a-zA-Z]": r">",
     rf"(?i)</?(?:{BLOCK_TAGS})(?:[ >]|/>|$)": r"^$",
 }
+# A line, the marks of its lists and quotes, and the start of what can only be words after them.
+LINE_MARKS = r" {0,40}(?:(?:[-*+>]|\d{1,3}\.) {1,4}){0,3}"
+LINE = rf"""(?m)^(({LINE_MARKS})([^\W\d_]|\[[^^\n]|[*`]{{1,2}}\w|[("@])?.*)"""
 LABEL = r"\[((?:[^\[\]\\]|\\[\s\S]){0,999})\]"
 TITLE = "|".join(
     rf"\{first}[^{first}{last}\\]*(?:\\[\s\S][^{first}{last}\\]*){{0,999}}\{last}"
     for first, last in ('""', "''", "()")
 )
+PLAIN_LINK = r"\[([^\[\]`<\\$:]{0,300})\]\(([^\0- ()<\\&]{0,600})\)"
 LINK_TAIL = rf"(?:\s+(?:{TITLE}))?\s*\)"
 IMAGE = "\ufffc"  # Stands for one among a heading's words, and keeps the space beside it.
 SPACE_IN_PLACEHOLDER = "\ue000"  # A real one would end the address that a template fills in.
@@ -1882,21 +1888,38 @@ class BlockFinder:
         self.dialect = dialect
         self.blocks: list[Block] = []
         self.definitions: dict[str, Definition] = {}
-        self.containers: list[int] = []
+        self.containers: tuple[int, ...] = ()
         self.open_components = 0
         self.kind = ""  # Of the open block: text, table, html, fence, or none.
         self.closer = ""  # What ends an open fence or block of HTML.
         self.lines: list[str] = []
         self.start = 0
         self.offset = match_end(compiled(FRONT_MATTER), text, 0)
-        for line in text[self.offset :].split("\n"):
-            self.take_line(line)
+        for line, marks, word in compiled(LINE).findall(text, self.offset) if text else ():
+            is_plain = word or len(marks) == len(line)
+            if is_plain and self.kind in ("", "text") and dialect is GITHUB:
+                self.take_plain_line(line, marks, bool(word))
+            else:
+                self.take_line(line)
             self.offset += len(line) + 1
         self.close()
 
+    def take_plain_line(self, line: str, marks: str, has_words: bool) -> None:
+        """Most lines do just what the last one with the same marks did in the same state."""
+        effect = line_effect(self.containers, self.kind, marks, has_words)
+        if not effect:
+            self.take_line(line)
+            return
+        self.containers, goes_on, blanks = effect
+        if not goes_on:
+            if self.lines:
+                self.close()
+            self.kind, self.start = "text" if has_words else "", self.offset
+        if has_words:
+            self.lines.append(blanks + line[len(blanks) :] if blanks else line)
+
     def take_line(self, line: str) -> None:
-        if self.kind == "text" and line[:1].isalpha():  # The commonest line of all.
-            self.lines.append(line)
+        if self.kind == "fence" and not self.containers and "```" not in line and "~~~" not in line:
             return
         wide = line.expandtabs(4).rstrip(" ")
         if self.dialect.is_mdx or self.open_components:
@@ -1914,7 +1937,7 @@ class BlockFinder:
         line, rest = blank_marks(line, wide[:column]), wide[column:]
         if opened or not (continues or (self.kind == "text" and not block_start(rest, True))):
             self.close()
-            self.containers[kept:] = opened[: DEEPEST_NESTING - kept]
+            self.containers = (*self.containers[:kept], *opened)[:DEEPEST_NESTING]
             continues = True
         if self.dialect is not GITHUB and self.take_extension(line, rest):
             return
@@ -1933,7 +1956,7 @@ class BlockFinder:
         self.kind, self.start = "text", self.offset
         self.lines.append(line)
         if is_indenting and len(self.containers) < DEEPEST_NESTING:
-            self.containers.append(4)
+            self.containers += (4,)
         elif is_component:
             opened = len(compiled(r"<[A-Z]").findall(rest)) - rest.count("/>")
             self.open_components = max(0, self.open_components + opened - rest.count("</"))
@@ -1992,15 +2015,16 @@ class BlockFinder:
 
     def take_row(self, line: str, offset: int) -> None:
         self.kind = "table"
-        self.blocks += [Block("text", offset + cell.start(), cell[0]) for cell in cells_of(line)]
+        cells = cells_of(line) if may_link(line) or self.dialect.is_source else ()
+        self.blocks += [Block("text", offset + cell.start(), cell[0]) for cell in cells]
 
     def close(self, paragraph_as: str = "text") -> bool:
         """End the open block, and say whether it held anything but definitions."""
         kind, text = self.kind, "\n".join(self.lines)
         self.kind, self.lines = "", []
-        start = self.take_definitions(text) if kind == "text" else 0
-        if start < len(text):
-            kind = paragraph_as if kind == "text" else kind
+        start = self.take_definitions(text) if kind == "text" and "]:" in text else 0
+        kind = paragraph_as if kind == "text" else kind
+        if start < len(text) and (kind != "text" or may_link(text) or self.dialect.is_source):
             self.blocks.append(Block(kind, self.start + start, text[start:]))
         return start < len(text)
 
@@ -2015,6 +2039,27 @@ class BlockFinder:
             self.definitions.setdefault(label_key(label[1]), definition)
             position = tail.end()
         return position
+
+
+@functools.lru_cache(maxsize=4096)
+def line_effect(
+    containers: tuple[int, ...], kind: str, marks: str, has_words: bool
+) -> tuple[tuple[int, ...], bool, str] | None:
+    """Try a plain line out. Return the containers after it, whether the open paragraph goes on,
+    and what its marks become; or None if it turns out to be neither text nor blank.
+    """
+    if marks.strip() and not has_words:  # It may be a rule or an underline.
+        return None
+    trial = BlockFinder("", GITHUB)
+    trial.containers, trial.kind, trial.lines = containers, kind, ["x"] * bool(kind)
+    trial.take_line(marks + "x" * has_words)
+    if has_words and trial.kind != "text":
+        return None
+    return trial.containers, len(trial.lines) > 1, "".join(trial.lines[-1:])[:-1]
+
+
+def may_link(text: str) -> bool:
+    return "[" in text or "<" in text or "://" in text or "www." in text
 
 
 def blank_marks(line: str, marks: str) -> str:
@@ -2149,6 +2194,15 @@ class InlineFinder:
         return end
 
     def take_opener(self, start: int, end: int) -> int:
+        if plain := compiled(PLAIN_LINK).match(self.text, start):  # As the long way would find.
+            self.last_link = start
+            self.words.append(plain[1])
+            self.addresses[self.offset + start] = (
+                self.offset + plain.start(2),
+                self.offset + plain.end(2),
+            )
+            self.links.append((self.offset + start, "a", plain[2], plain[0], plain[1]))
+            return plain.end()
         self.brackets.append(Bracket(start, end - start == 2, len(self.links), len(self.words)))
         return end
 
@@ -2230,16 +2284,19 @@ def trim_punctuation(address: str) -> str:
 
 
 def heading_slug(words: list[str]) -> str:
-    title, emphases = "".join(words).strip(" \t\n")[:1000], 1
+    title = "".join(words).strip(" \t\n")[:1000]
+    emphases = "_" in title
     while emphases:
-        title, emphases = compiled(r"(?<!\w)(_+)(?=[^\s_])(.*?[^\s_])\1(?!\w)").subn(r"\2", title)
-    title = unescape_attribute(compiled(r"\s*\n\s*").sub("", title).replace("\0", "_"))
-    return "".join(filter(stays_in_slug, title.lower())).replace(" ", "-")
+        title, count = compiled(r"(?<!\w)(_+)(?=[^\s_])(.*?[^\s_])\1(?!\w)").subn(r"\2", title)
+        emphases = count > 0
+    title = unescape_attribute(compiled(r"\s*\n\s*").sub("", title).replace("\0", "_")).lower()
+    return compiled(r"[^-a-z0-9 ]").sub(slug_character, title).replace(" ", "-")
 
 
-def stays_in_slug(character: str) -> bool:
-    category = unicodedata.category(character)
-    return character in " -\u200c\u200d" or category[0] in "LM" or category in ("Nd", "Nl", "Pc")
+def slug_character(match: re.Match[str]) -> str:
+    category = unicodedata.category(match[0])
+    stays = category[0] in "LM" or category in ("Nd", "Nl", "Pc") or match[0] in "\u200c\u200d"
+    return match[0] if stays else ""
 
 
 def numbered(slugs: Iterable[str]) -> list[str]:
@@ -2267,7 +2324,7 @@ def markdown_links(text: str, dialect: Dialect = GITHUB) -> Links:
     slugs = []
     for kind, offset, content in document.blocks:
         tags = [(0, len(content))] if kind == "html" else []
-        if kind == "heading" or (kind == "text" and compiled(r"[\[<]|://|www\.").search(content)):
+        if kind == "heading" or (kind == "text" and may_link(content)):
             inline = InlineFinder(content, offset, document.definitions)
             found += inline.links
             links.addresses.update(inline.addresses)
@@ -2595,12 +2652,12 @@ def web_codec(label: str) -> str | None:
     return name if re.fullmatch(WEB_CODECS, name) else None
 
 
-def declared_labels(head: str, kind: str) -> Iterator[str]:
+def declared_labels(data: bytes, kind: str) -> Iterator[str]:
+    end = data.lower().rfind(b"charset") if kind == "html" else -1  # No need to scan further.
+    head = data[: end + 1000].decode("latin-1")
     if kind == "css":
         yield from re.findall(r'^@charset "([-\w:.]{1,40})";', head[:60])
     elif kind in ("html", "xhtml"):
-        # Most pages name no charset twice, so the scan can end with the last mention of one.
-        end = head.lower().rfind("charset") if kind == "html" else -1
         tags = itertools.takewhile(lambda tag: tag.start < end, Scanner().markup_in(head))
         for meta in (tag for tag in tags if tag.name == "meta"):
             attributes = element_of(head[meta.start : meta.end]).attributes
@@ -2617,7 +2674,7 @@ def charset_of(head: bytes, content_type: str, kind: str) -> str | None:
         return BYTE_ORDER_MARKS[mark]
     for codec in filter(None, map(web_codec, CHARSET.findall(content_type))):
         return codec
-    for codec in filter(None, map(web_codec, declared_labels(head.decode("latin-1"), kind))):
+    for codec in filter(None, map(web_codec, declared_labels(head, kind))):
         return "utf-8" if codec.startswith("utf-16") else codec  # It was legible as ASCII.
     return None
 
@@ -3892,7 +3949,7 @@ def browsable_path(url: str, kind: str) -> list[str]:
 
 def unless_active(attribute: re.Match[str]) -> str:
     name = attribute[1].lower()
-    value = element_of(f"<tag {attribute[0]}>").attributes.get(name, "")
+    value = element_of(f"<tag {attribute[0]} >").attributes.get(name, "")
     value = re.sub(r"[\0- ]", "", value).lower()
     url = "".join(refresh_links(value)) if name == "content" else value
     is_script = name in URL_ATTRIBUTES and url.startswith(("javascript:", "vbscript:"))

@@ -763,6 +763,29 @@ def test_every_markdown_link_is_placed_at_its_start():
     assert count > 1000
 
 
+def test_plain_lines_and_links_are_read_as_the_long_way_reads_them(monkeypatch):
+    pieces = [
+        *"[]()<`\\!#|\t\n\n\n\n ",
+        "> ",
+        "- ",
+        "* ",
+        "2. ",
+        "  ",
+        "    ",
+        "word",
+        "word",
+        "[a](b)",
+    ]
+    pieces += ["[r]", "[r]: c", "http://d.e", "\n|-|\n", "===", "---", "```", "**b", "[^1]: "]
+    pick = random.Random(4)
+    texts = [jumble(pick, pieces, 40) for _ in range(3000)]
+    quick = [vars(linkcheck.markdown_links(text)) for text in texts]
+    monkeypatch.setattr(linkcheck, "line_effect", lambda *_: None)
+    monkeypatch.setattr(linkcheck, "PLAIN_LINK", "(?!)")
+    assert quick == [vars(linkcheck.markdown_links(text)) for text in texts]
+    assert sum(len(found["values"]) for found in quick) > 1000
+
+
 # == Sitemaps and robots ===========================================================================
 
 
