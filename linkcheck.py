@@ -820,6 +820,9 @@ LONGEST_URL = 32_768
 CONTROLS_AND_SPACE = "".join(map(chr, range(33)))
 SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*):")
 PLAIN_PATH = re.compile(r"(?:[-\w][-\w.]{0,200}/){0,20}[-\w][-\w.]{0,200}", re.ASCII)
+PLAIN_URL = re.compile(
+    r"(?a)https?://[-a-z0-9.]{1,200}\.[a-z]{2,20}(?:/(?!\.)[-\w.~]{0,200}){1,30}"
+)
 AUTHORITY = re.compile(r"[/\\]*([^/\\?]*)")
 UNSAFE = re.compile(r"[^!-~]+")
 UNSAFE_IN_PATH = re.compile(r"[^!$-;=@-\]_a-z|~]+")
@@ -897,8 +900,11 @@ def opaque(value: str) -> str:
 
 def resolve(address: str, base: str = "", encoding: str = "utf-8") -> str:
     """Return the link that a trimmed address without a fragment means on the page `base`."""
+    # The two commonest forms, as the rest would resolve them several times more slowly.
     if PLAIN_PATH.fullmatch(address) and base.endswith("/") and "?" not in base:
-        return base + address  # As the rest would find, several times more slowly.
+        return base + address
+    if PLAIN_URL.fullmatch(address):
+        return address
     scheme, rest = base[: base.find(":")], address
     relative = bool(base)
     if match := SCHEME.match(address):
@@ -1368,7 +1374,8 @@ ATTRIBUTE = (
     rf"([^{SPACE}/>][^{SPACE}/>=]*)"
     rf"""(?:[{SPACE}]*=[{SPACE}]*("[^"]*"?|'[^']*'?|[^{SPACE}>]*))?"""
 )
-SOME_ATTRIBUTES = re.compile(rf"[{SPACE}/]*(?:{ATTRIBUTE}[{SPACE}/]*){{0,64}}")
+SOME_ATTRIBUTES = rf"[{SPACE}/]*(?:{ATTRIBUTE}[{SPACE}/]*){{0,64}}"
+TAG_OPENING = re.compile(TAG_NAME.pattern + SOME_ATTRIBUTES)
 SCRIPT_MARKS = rf"(?ai)<!(?=--)|-->|</?script[{SPACE}/>]"
 LINK_TEXT = r"[^<]{0,300}(?:<(?!/?[aA][\s>])[^<]{0,300}){0,12}"
 LINK_TEXT_REACH = 4000  # More than LINK_TEXT can look ahead.
@@ -1436,10 +1443,6 @@ class Element(NamedTuple):
     traits: list[str]
 
 
-def relations(attributes: dict[str, str]) -> set[str]:
-    return set(attributes.get("rel", "").lower().split())
-
-
 def is_refresh(attributes: dict[str, str]) -> bool:
     return attributes.get("http-equiv", "").lower() == "refresh"
 
@@ -1455,7 +1458,8 @@ def link_attributes(tag: str, attributes: dict[str, str]) -> Sequence[str]:
     elif tag == "input":
         has_links = attributes.get("type", "").lower() == "image"
     elif tag == "link":
-        has_links = not relations(attributes) or not relations(attributes) <= NO_LINK_RELATIONS
+        relations = attributes.get("rel", "").lower().split()
+        has_links = not (relations and NO_LINK_RELATIONS.issuperset(relations))
     else:
         has_links = method.lower() == "get"  # A script sends any other as a form.
     return LINK_ATTRIBUTES.get(tag, ()) if has_links else ()
@@ -1499,7 +1503,7 @@ def attribute_runs(text: str, start: int) -> list[int]:
     """Return the bounds of a tag's attributes, in runs. The last is at its `>`, if it has one."""
     bounds = [start]
     while bounds[-1] < len(text) and text[bounds[-1]] != ">":
-        bounds.append(match_end(SOME_ATTRIBUTES, text, bounds[-1]))
+        bounds.append(match_end(compiled(SOME_ATTRIBUTES), text, bounds[-1]))
     return bounds
 
 
@@ -1601,12 +1605,14 @@ class Scanner:
             position = markup.content_end
 
     def markup_at(self, text: str, start: int) -> Markup:
-        opening = TAG_NAME.match(text, start)
+        opening = TAG_OPENING.match(text, start)
         if not opening:
             end = non_tag_end(text, start, self.xml)
             return Markup("", start, end, end)
         name = opening[1].lower()
-        end = attribute_runs(text, opening.end())[-1] + 1
+        end = opening.end() + 1
+        if not text.startswith(">", end - 1):
+            end = attribute_runs(text, end - 1)[-1] + 1
         as_xml = self.xml or self.open_svgs > 0 or name == "svg"
         is_empty = as_xml and text.startswith("/>", end - 2)
         if is_empty or name not in (("script", "style") if as_xml else RAW_TEXT):
@@ -1714,28 +1720,28 @@ class LinkParser:
             return
         element = element_of(text[markup.start : markup.end])
         if not self.open_templates:
-            self.take_links(element, markup, text)
-            self.take_content(element, markup, text)
+            self.links.anchors += element.anchors
+            self.links.traits.update(element.traits)
+            if element.links or element.tag == "iframe":
+                self.take_links(element, markup, text)
+            if element.tag in ("base", "title", "style"):
+                self.take_content(element, markup, text)
         if markup.name == "template" and not markup.is_empty:
             is_shown = "shadowrootmode" in element.attributes and not self.open_templates
             self.open_templates += not is_shown
 
     def take_links(self, element: Element, markup: Markup, text: str) -> None:
-        tag, attributes, links, anchors, traits = element
-        self.links.anchors += anchors
-        self.links.traits.update(traits)
+        tag, attributes, links, *_ = element
         if "srcdoc" in attributes and tag == "iframe" and not self.nested:
             inner = LinkParser(nested=True).parse_fragment(attributes["srcdoc"])
             links = links + [link[1:3] for link in inner if not link[2].startswith("#")]
-        if not links:
-            return
         if tag == "a":
             label = text[markup.end : match_end(compiled(LINK_TEXT), text, markup.end)]
         else:
             label = html.escape(attributes["alt"][:300]) if "alt" in attributes else ""
         written = text[markup.start : min(markup.end, markup.start + 1000)]
         self.found += [(markup.start, kind, value, written, label) for kind, value in links]
-        if tag == "link" and "stylesheet" in relations(attributes):
+        if tag == "link" and "stylesheet" in attributes.get("rel", "").lower():
             self.links.sheets += [value for _, value in links]
         elif tag == "meta" and is_refresh(attributes):
             self.links.refresh = links[0][1]
@@ -2652,15 +2658,23 @@ def web_codec(label: str) -> str | None:
     return name if re.fullmatch(WEB_CODECS, name) else None
 
 
+def meta_attributes(head: str, end: int) -> Iterator[dict[str, str]]:
+    """Yield those of each <meta> that starts before `end`, outside comments and scripts."""
+    position = 0
+    while found := compiled(r"(?i)<(?:meta|script|!--)").search(head, position, max(0, end)):
+        markup = Scanner().markup_at(head, found.start())
+        if markup.name == "meta":
+            yield element_of(head[markup.start : markup.end]).attributes
+        position = markup.content_end
+
+
 def declared_labels(data: bytes, kind: str) -> Iterator[str]:
     end = data.lower().rfind(b"charset") if kind == "html" else -1  # No need to scan further.
     head = data[: end + 1000].decode("latin-1")
     if kind == "css":
         yield from re.findall(r'^@charset "([-\w:.]{1,40})";', head[:60])
     elif kind in ("html", "xhtml"):
-        tags = itertools.takewhile(lambda tag: tag.start < end, Scanner().markup_in(head))
-        for meta in (tag for tag in tags if tag.name == "meta"):
-            attributes = element_of(head[meta.start : meta.end]).attributes
+        for attributes in meta_attributes(head, end):
             if "charset" in attributes:
                 yield from CHARSET.findall(f"charset={attributes['charset']}")
             elif attributes.get("http-equiv", "").lower() == "content-type":
@@ -3459,11 +3473,11 @@ class FileLinker(Linker):
         return other if is_web(other) or mark_of(other) == Mark.UNROOTED else base
 
     def link_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
+        is_written_in_full = compiled(ABSOLUTE).match(address)
+        if not (is_written_in_full or is_web(base)):
+            return self.link_of_path(address, base)
         if compiled(DRIVE).match(address):
             return Mark.OUTSIDE + opaque(address)
-        if not (is_web(base) or compiled(ABSOLUTE).match(address)):
-            return self.link_of_path(address, base)
-        is_written_in_full = compiled(ABSOLUTE).match(address)
         url = super().link_of(address, base if is_web(base) else "https://-/", encoding)
         if not (self.published and self.tree.site_url):
             return url
@@ -3480,6 +3494,8 @@ class FileLinker(Linker):
         """On a host, `..` stops at the root."""
         is_rooted = address.startswith(("/", "\\"))
         top = self.root if self.root and (is_rooted or base.startswith(self.root)) else "/"
+        if is_file(base) and base.endswith("/") and PLAIN_PATH.fullmatch(address):
+            return base + address
         link = path_below(top, address, unmarked(base))
         return Mark.UNROOTED + link if mark_of(base) or (is_rooted and not self.root) else link
 
@@ -5553,6 +5569,7 @@ class WorkerPool:
 CONTROL = "control"  # The key of its job.
 OUTSIDE_WINDOW = 8  # Also where an internal host's begins.
 WIDEST_WINDOW = 256
+NEARBY = 0.005  # With answers this quick, a wider window only makes more threads take turns.
 FIRST_BACKOFF = 0.5  # Before the first round of retries. It doubles with each.
 REFUSALS = 429, 503
 SHORTEST_GAP = 0.02
@@ -5610,6 +5627,7 @@ class Window:
     def __init__(self, size: int) -> None:
         self.first = self.most = size
         self.size = float(size)
+        self.growth = 3.0  # For each quick answer. It is less once the limit has been felt.
         self.samples = 0
         self.latency = 0.0  # A moving average,
         self.best_latency = 0.0  # and its lowest value.
@@ -5623,16 +5641,16 @@ class Window:
         slowdown = self.latency / (self.best_latency + 1e-6)
         if self.size < self.first:
             self.size += 1 / self.size
-        elif slowdown > 1.8:
-            self.size = max(self.first, self.size - 0.5)
-        elif slowdown < 1.25 and is_limiting and self.best_latency > 0.005:
-            # Nearer than that, more requests only make more threads take turns. After a refusal
-            # the limit is known to be near, so it is approached slowly.
-            self.size = min(self.most, self.size + (1 / self.size if self.narrowed else 2))
+        elif slowdown > 1.7:
+            self.size = max(self.first, self.size - 0.4)
+            self.growth = min(self.growth, 0.2)
+        elif slowdown < 1.25 and is_limiting and self.best_latency > NEARBY:
+            self.size = min(self.most, self.size + self.growth)
 
     def note_failure(self, started: float) -> None:
         if started > self.narrowed:  # Requests that were out together count as one.
             self.size = max(min(2, self.first), self.size / 2)
+            self.growth = 0.02
             self.narrowed = time.monotonic()
 
 
@@ -6345,7 +6363,9 @@ class Scope:
         self.is_internal.cache_clear()
 
     def has_site_of(self, url: str) -> bool:
-        return site_of(url) in self.sites or is_local(url) or self.access.has_accepted_host(url)
+        if not is_web(url):
+            return is_local(url)
+        return site_of(url) in self.sites or self.access.has_accepted_host(url)
 
     def policy(self, url: str) -> str:
         return self.options.internal if self.is_internal(url) else self.options.external
