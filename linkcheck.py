@@ -722,6 +722,11 @@ class Job(NamedTuple):
     is_test: bool = False  # It tests the site, so its answer is neither counted nor stored.
 
 
+class Timing(NamedTuple):
+    latency: float = 0.0  # Seconds from a request to the head of its answer.
+    is_reused: bool = False  # Its connection had served before.
+
+
 class Response(NamedTuple):
     """The facts about one hop. Judging them comes later."""
 
@@ -733,7 +738,7 @@ class Response(NamedTuple):
     detail: str = ""
     transient: bool = False
     retry_after: float = 0.0
-    latency: float = 0.0
+    timing: Timing = Timing()
     cookies: Sequence[str] = ()
     condition: tuple[str, str] | None = None
     saved: int | None = None  # The size of the mirrored file.
@@ -4614,7 +4619,7 @@ class HttpResponse(http.client.HTTPResponse):
 
     connection: Connection
     fields: dict[str, list[str]]
-    latency: float  # Seconds from the request to this head.
+    timing: Timing
 
     def __init__(self, sock: TimedSocket, *, method: str | None = None) -> None:
         super().__init__(sock, method=method)  # type: ignore[arg-type]
@@ -4844,7 +4849,8 @@ class Connection(http.client.HTTPConnection):
         self.request(request.get_method(), target, request.data, headers)
         response = self.getresponse()
         assert isinstance(response, HttpResponse)
-        response.connection, response.latency = self, time.monotonic() - began
+        response.connection = self
+        response.timing = Timing(time.monotonic() - began, is_reused=self.idle_since > 0)
         if is_forwarded and response.status == 407:
             raise proxy_refusal(407)
         return response
@@ -5091,17 +5097,17 @@ class Fetcher:
         return headers
 
     def describe(self, reply: HttpResponse, job: Job) -> Response:
-        status, latency = reply.status, reply.latency
+        status, timing = reply.status, reply.timing
         is_redirect = status in REDIRECTS
         cookies = reply.fields.get("set-cookie", ()) if is_redirect or job.is_test else ()
         if is_redirect and not reply.field("location"):
             raise Unreadable("protocol", f"a {status} redirect that names no Location")
         if is_redirect:
-            return Response(status, location_of(reply, job.url), latency=latency, cookies=cookies)
+            return Response(status, location_of(reply, job.url), timing=timing, cookies=cookies)
         if is_challenge(reply):
-            return Response(status, error="refused", detail="a bot challenge", latency=latency)
+            return Response(status, error="refused", detail="a bot challenge", timing=timing)
         if status >= 300 and not (job.is_test and job.read == READ_TEXT):
-            return Response(status, retry_after=retry_after(reply), latency=latency)
+            return Response(status, retry_after=retry_after(reply), timing=timing)
         kind, level = body_kind(job, reply.field("content-type"))
         wanted = kind if job.read >= level else None
         if status not in (200, 203):  # No other body is the whole file.
@@ -5113,7 +5119,7 @@ class Fetcher:
             status,
             page=page,
             covers=level - 1 if kind and not wanted else READ_TEXT,
-            latency=latency,
+            timing=timing,
             cookies=cookies,
             condition=condition_of(reply) if self.options.state or self.mirror else None,
             saved=saved,
@@ -5569,6 +5575,7 @@ class WorkerPool:
 CONTROL = "control"  # The key of its job.
 OUTSIDE_WINDOW = 8  # Also where an internal host's begins.
 WIDEST_WINDOW = 256
+LEAD = 3  # How many times wider than what a host is seen to serve its window may grow.
 NEARBY = 0.005  # With answers this quick, a wider window only makes more threads take turns.
 FIRST_BACKOFF = 0.5  # Before the first round of retries. It doubles with each.
 REFUSALS = 429, 503
@@ -5627,17 +5634,29 @@ class Window:
     def __init__(self, size: int) -> None:
         self.first = self.most = size
         self.size = float(size)
-        self.growth = 3.0  # For each quick answer. It is less once the limit has been felt.
+        self.growth = 4.0  # For each quick answer. It is less once the limit has been felt.
+        self.answered: deque[float] = deque()  # When, within the time that one answer takes.
+        self.has_reused = False
         self.samples = 0
         self.latency = 0.0  # A moving average,
         self.best_latency = 0.0  # and its lowest value.
         self.narrowed = 0.0
 
-    def note_answer(self, latency: float, is_limiting: bool) -> None:
-        self.samples += 1
-        self.latency += (latency - self.latency) / min(self.samples, 8)
-        if self.samples <= 4 or self.latency < self.best_latency:
-            self.best_latency = self.latency
+    def measure(self, timing: Timing) -> None:
+        """A connection's first answer is slow, so those count only while there are no others."""
+        if timing.is_reused and not self.has_reused:
+            self.has_reused, self.samples = True, 0
+        if timing.is_reused == self.has_reused:
+            self.samples += 1
+            self.latency += (timing.latency - self.latency) / min(self.samples, 8)
+            if self.samples <= 2 or self.latency < self.best_latency:
+                self.best_latency = self.latency
+
+    def note_answer(self, timing: Timing, is_limiting: bool) -> None:
+        self.measure(timing)
+        self.answered.append(time.monotonic())
+        while self.answered[0] < self.answered[-1] - self.best_latency:
+            self.answered.popleft()
         slowdown = self.latency / (self.best_latency + 1e-6)
         if self.size < self.first:
             self.size += 1 / self.size
@@ -5645,7 +5664,10 @@ class Window:
             self.size = max(self.first, self.size - 0.4)
             self.growth = min(self.growth, 0.2)
         elif slowdown < 1.25 and is_limiting and self.best_latency > NEARBY:
-            self.size = min(self.most, self.size + self.growth)
+            # New connections take a while to load the server, so the window may not run far ahead
+            # of what it is seen to serve.
+            limit = min(self.most, max(self.size, LEAD * len(self.answered)))
+            self.size = min(limit, self.size + self.growth)
 
     def note_failure(self, started: float) -> None:
         if started > self.narrowed:  # Requests that were out together count as one.
@@ -5776,7 +5798,7 @@ class Host:
             self.control = Job(CONTROL, job.url, cookie=job.cookie, is_test=True)
             self.control_is_page = response.is_page
         is_limiting = len(self.queue) > 0 and not self.delay[1]
-        self.window.note_answer(response.latency, is_limiting)
+        self.window.note_answer(response.timing, is_limiting)
         self.gap = self.gap * 0.9 if self.gap > SHORTEST_GAP / 4 else 0.0
         if started >= self.changed or self.state in (State.SERVING, State.GIVEN_UP):
             self.handle(Event.ANSWER)

@@ -1969,7 +1969,12 @@ def simulate(monkeypatch, urls, server, internal=False, **options):
             starts.append((clock.now - Clock.now, url))
             response, delay = server(url, clock.now - Clock.now)
             out.append(
-                (clock.now + delay, len(starts), batch, [(key, response._replace(latency=delay))])
+                (
+                    clock.now + delay,
+                    len(starts),
+                    batch,
+                    [(key, response._replace(timing=linkcheck.Timing(delay)))],
+                )
             )
         out.sort()
         clock.now = (
