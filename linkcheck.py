@@ -96,7 +96,7 @@ if TYPE_CHECKING:
     from email.message import EmailMessage
 
 __all__ = ["Report", "Result", "Source", "UsageError", "check", "crawl", "crawl_with_options"]
-__version__ = "1.0.0"
+__version__ = "2.0.0"
 
 
 # == Text ==========================================================================================
@@ -1906,7 +1906,7 @@ class BlockFinder:
         self.lines: list[str] = []
         self.start = 0
         self.offset = match_end(compiled(FRONT_MATTER), text, 0)
-        for line, marks, word in compiled(LINE).findall(text, self.offset) if text else ():
+        for line, marks, word in compiled(LINE).findall(text[self.offset :]) if text else ():
             is_plain = word or len(marks) == len(line)
             if is_plain and self.kind in ("", "text") and dialect is GITHUB:
                 self.take_plain_line(line, marks, bool(word))
@@ -3871,7 +3871,9 @@ def slots_of(links: Links, n: int, text: str, offset: int) -> Iterable[Slot]:
     if offset in links.addresses:
         start, end = links.addresses[offset]
         angled = text.startswith("<", start)
-        return [(start + angled, end - angled, in_markdown)]
+        start, end = start + angled, end - angled
+        is_there = unescape_markdown(text[start:end]).replace("\\", "%5C") == value
+        return [(start, end, in_markdown)] if is_there else []
     if not text.startswith(written, offset):  # It is escaped once more, as in a notebook.
         return []
     if written.startswith("<") and written != f"<{value}>":
@@ -8636,6 +8638,8 @@ class Patcher:
         if url in self.fixes:
             target, own_mark, own_fragment = self.fixes[url].partition("#")
             mark, fragment = (own_mark, own_fragment) if own_mark else (mark, fragment)
+            if target in self.pages and lacks_anchor(self.pages[target], fragment):
+                return None  # Then it is hardly the page that was meant.
             address = self.address_like(address, target, link_of) or address
         new = address + mark + fragment
         return None if new == trim(value) else new
@@ -8912,7 +8916,7 @@ REVIEW_FORM = """<form hidden autocomplete="off">
 <select name="page" aria-label="Page"><option value="">Any page</select>
 <select name="host" aria-label="Host"><option value="">Any host</select>
 <select name="reason" aria-label="Reason"><option value="">Any reason</select>
-<input name="q" type="search" placeholder="Address or link text" aria-label="Search">
+<input name="q" type="search" placeholder="Search" aria-label="Search">
 <label%s><input name="new" type="checkbox" value="1"> New only</label></form>
 <p id="nothing" hidden>Nothing matches. <a href="#">Show everything</a></p>
 <section id="pages" hidden><h2>Pages <small></small></h2><div class="rows"></div></section>"""

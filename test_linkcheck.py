@@ -753,7 +753,7 @@ def test_every_markdown_link_is_placed_at_its_start():
     pieces += ["<img src=f>", "\n|-|\n", "===", "```", "    "]
     pick, count = random.Random(3), 0
     for _ in range(3000):
-        text = jumble(pick, pieces, 25)
+        text = pick.choice(["", "---\ntitle: x\n---\n"]) + jumble(pick, pieces, 25)
         found, lines = linkcheck.markdown_links(text), text.split("\n")
         for line, column, written in zip(found.lines, found.columns, found.written):
             is_reference = written.startswith(("[", "![")) and written.endswith("]")
@@ -3081,6 +3081,12 @@ def test_a_patch_follows_only_permanent_redirects_that_end_well(other):
     patched(".")
     assert Path("p.html").read_text() == links(other / "/new?a&amp;b#part", *rest)
     assert Path("p.md").read_text() == f"See {other / '/new?a&b'}."
+
+def test_a_patch_counts_past_front_matter_and_leaves_a_file_that_lacks_the_anchor():
+    page = "---\ntitle: x\n---\n[a]({}#there) [b](B.md#absent)\n"
+    repository({"a.md": page.format("B.md"), "b.md": "# There"})
+    patched(".")
+    assert Path("a.md").read_text() == page.format("b.md")
 
 
 # == E-mail ========================================================================================
