@@ -8,42 +8,66 @@ Facts are collected first and judged afterwards:
     targets -> Crawler (one thread, owns all state) -> Job -> worker: fetch and extract
                   ^                                                |
                   +------------------- Response <------------------+
-    Responses -> verdicts -> Report -> formats -> stdout, file, e-mail
+    Findings -> Results -> strict -> baseline -> hints -> history -> Report -> formats -> delivery
 
+A new verdict starts at REASONS, a new kind of file at EXTRACTORS, and a new format at FORMATS.
 Each section has one job and uses only the sections above it:
 
-    Options       every option, declared once for flags, config keys and keywords
-    Records       what passes between the sections
-    URLs          resolving links as the WHATWG URL standard does
-    Targets       what the user typed, as start URLs and paths
-    CSS           links in stylesheets
-    HTML          the streaming link extractor
-    Markdown      links and heading anchors, as GitHub renders them
-    Sitemaps      the URLs that a sitemap lists
-    Robots        robots.txt, by RFC 9309
-    Pages         from a body's bytes to a Page of absolute links
-    Files         a directory, served as a static host would serve it
-    Writing       files that are written whole or not at all
-    Mirror        naming, cleaning and saving a site's files
-    Access        who is sent which password, header and cookie
-    Connections   pooled sockets with deadlines, as a urllib handler
-    Fetching      from one Job to one Response
-    Workers       the thread pool, and helper processes for CPU-bound work
-    Politeness    when each host is asked, and asked again
-    Store         facts kept between runs, in SQLite
-    Scope         what is internal, skipped or followed
-    Verdicts      from a chain of Responses to a Result
-    Crawl         the owner of all state
-    Findings      results with their places, read off the finished crawl
-    Baselines     known problems that do not fail a run
-    Hints         what a dead link probably meant
-    Report        the findings and their statistics, and whether they pass
-    History       what is new, still broken or fixed
-    Formats       the Report as text
-    Review page   the Report as HTML
-    E-mail        the Report as a message
-    Runs          one run from start to end, and the Python API
-    Command       arguments, the terminal, signals and the exit status
+  What everything shares
+    Text              bytes to text, and text for people
+    Options           every option, declared once for flags, config keys and keywords
+    Records           what passes between the sections
+    URLs              kinds of link, and resolving as the WHATWG URL standard does
+    Actions           addresses that act when they are requested with a login
+    Targets           what the user typed, as start URLs and paths
+  Reading
+    CSS               links in stylesheets
+    HTML              the streaming link extractor
+    Markdown          links and heading anchors, as GitHub renders them
+    Other documents   MDX, a generator's Markdown, notebooks and plain text
+    Sitemaps          the URLs that a sitemap lists
+    Robots            robots.txt, by RFC 9309
+    Bodies            the charset, the compression and the size of a body
+    Surveys           what a page says about itself: an error, a shell for scripts, a login
+    Pages             from a body to a Page of absolute links
+  The disk
+    Files             which files there are, and which to check
+    Generators        the source page that a route means
+    Serving files     answering Jobs as a static host or GitHub would
+    Display           links and pages as they are shown, without secrets
+    Writing           files that are written whole or not at all
+    Rewriting         new addresses in a document, with no other change
+    Mirror            naming, cleaning and saving a site's files
+    Converting links  a mirror that browses from disk
+  The network
+    Access            who is sent which password, header and cookie
+    Connections       pooled connections with deadlines, as a urllib handler
+    Fetching          from one Job to one Response
+    Signing in        filling in a login form
+    Workers           the thread pool and helper processes
+    Politeness        when each host is asked, and asked again
+  Crawling
+    Store             facts kept between runs, in SQLite
+    Scope             what is internal, skipped or followed
+    Families          telling an endless site from a large one
+    Answers           the Response to each Job, asked for only once
+    Navigation        from a link, hop by hop, to a Chain
+    Verdicts          from a Chain to a Result
+    Crawl             from pages to links to pages
+    Phases            the steps of a crawl, and the loop that drives them
+  Reporting
+    Findings          results with their places, read off the finished crawl
+    Completeness      why a run did not do its job in full
+    Baselines         known problems that do not fail a run
+    Hints             what a dead link probably meant
+    Report            the results and their statistics, and whether they pass
+    History           what is new, still broken or fixed
+    Formats           the Report as text
+    Patch             the Report as a diff
+    Review page       the Report as HTML
+    E-mail            the Report as a message
+    Runs              one run from start to end, and the Python API
+    Command           arguments, the terminal, signals and the exit status
 
 A script is compiled at every start, so modules that only some runs need are imported late.
 """
@@ -2607,7 +2631,7 @@ class Robots:
         return path == "/robots.txt" or next(verdicts, True)
 
 
-# == Pages =========================================================================================
+# == Bodies ========================================================================================
 
 CHUNK = 1 << 16
 # Labels and Python codecs that mean another codec on the web.
@@ -2641,13 +2665,6 @@ WEB_CODECS = (
 )
 CHARSET = re.compile(r"""(?i)charset\s*=\s*["']?\s*([-\w:.]{1,40})""", re.ASCII)
 PAGE_KINDS = "html", "xhtml", "css"
-LEADING_TAGS = "a", "area", "frame", "iframe"
-ASSET_TAGS = "script", "img", "source", "style"
-SAYS_ERROR = (
-    r"(?i)\b(?:404|410|error|oops|not.?found|no such|no longer (?:exists|available)|introuvable"
-    r"|(?:\w{1,6}n.t|(?:can)?not|unable to) (?:be )?(?:find|found|exist)"
-    r"|nicht gefunden|no encontrad[ao])\b"
-)
 
 
 @functools.lru_cache(maxsize=256)
@@ -2741,6 +2758,71 @@ def looks_like_html(head: bytes) -> bool:
     return bool(re.match(rb"(?i)(?:\xef\xbb\xbf)?\s*<(?:!--|(?:%b)[\s>])" % tags, head))
 
 
+# == Surveys =======================================================================================
+
+LEADING_TAGS = "a", "area", "frame", "iframe"
+SAYS_ERROR = (
+    r"(?i)\b(?:404|410|error|oops|not.?found|no such|no longer (?:exists|available)|introuvable"
+    r"|(?:\w{1,6}n.t|(?:can)?not|unable to) (?:be )?(?:find|found|exist)"
+    r"|nicht gefunden|no encontrad[ao])\b"
+)
+
+
+def survey_of(markup: str, links: Links, url: str) -> tuple[list[str], list[str]]:
+    """Return the traits of a page's words, and its fingerprints.
+
+    An error page may echo its address, the time or a request's id, so those are left out.
+    """
+    words = visible_text(markup)
+    headings = compiled(r"(?is)<h[12]\b[^<>]*>(.{0,300}?)</h").findall(markup)[:2]
+    prominent = " ".join([links.title or "", *headings, words if len(words) < 500 else ""])
+    onward = (trim(value) for tag, value in zip(links.tags, links.values) if tag in LEADING_TAGS)
+    leads_on = any(site_of(resolve(v, url)) == site_of(url) for v in onward if v[:1] not in "#")
+    traits = {
+        Trait.BLANK: not words,
+        Trait.DRAWN: Trait.SCRIPT in links.traits
+        and len(words) < 200
+        and not (leads_on or links.refresh),
+        Trait.ERROR: compiled(SAYS_ERROR).search(without_echo(prominent, url)),
+    }
+    whole = " ".join([links.title or "", words, *links.values])
+    gist = without_echo(whole, url)
+    last_name = "".join(segments_of(url)[-1:]).lower()
+    unnamed = re.sub(rf"(?<!\w){re.escape(last_name)}(?!\w)", "", gist)
+    versions = [without_echo(whole, ""), gist, unnamed]
+    if compiled(SAYS_ERROR).search(title := without_echo(links.title or "", url)):
+        versions.append(title)  # The rest of an error page may be suggestions that change.
+    letters = (compiled(r"\b[^\W\d]+\b").findall(version) for version in versions)
+    return [name for name in traits if traits[name]], [digest(" ".join(each)) for each in letters]
+
+
+def without_echo(text: str, url: str) -> str:
+    text = unquote(unescape_attribute(text))
+    for echo in url, path_of(url), path_of(url).partition("?")[0]:
+        text = text.replace(unquote(echo), " ") if len(echo) > 1 else text
+    return text.lower()
+
+
+def login_traits(labels: list[str], links: list[str], url: str) -> Iterator[str]:
+    """Say whether a page's links offer a way to sign out or in."""
+    origin = origin_of(url) + "/"
+    for label, link in set(zip(labels, links)):
+        yield from link_login_traits(label, link.partition("#")[0], link.startswith(origin))
+
+
+@functools.lru_cache(maxsize=4096)
+def link_login_traits(label: str, url: str, on_site: bool) -> list[str]:
+    words = " ".join(words_of(link_text(label)))
+    if compiled(SIGN_OUT).fullmatch(words) or (on_site and signs_out(url)):
+        return [Trait.SIGN_OUT]
+    return [Trait.SIGN_IN] if on_site and (says_sign_in(words) or signs_in(url)) else []
+
+
+# == Pages =========================================================================================
+
+ASSET_TAGS = "script", "img", "source", "style"
+
+
 class ResolvedLinks(dict[str, str]):
     """The link that each address means on one page."""
 
@@ -2810,56 +2892,6 @@ class PreviewLinker(Linker):
 def tidy(value: str) -> str:
     address, mark, fragment = trim(value).partition("#")
     return address + mark + escape(fragment, UNSAFE_IN_FRAGMENT)
-
-
-def survey_of(markup: str, links: Links, url: str) -> tuple[list[str], list[str]]:
-    """Return the traits of a page's words, and its fingerprints.
-
-    An error page may echo its address, the time or a request's id, so those are left out.
-    """
-    words = visible_text(markup)
-    headings = compiled(r"(?is)<h[12]\b[^<>]*>(.{0,300}?)</h").findall(markup)[:2]
-    prominent = " ".join([links.title or "", *headings, words if len(words) < 500 else ""])
-    onward = (trim(value) for tag, value in zip(links.tags, links.values) if tag in LEADING_TAGS)
-    leads_on = any(site_of(resolve(v, url)) == site_of(url) for v in onward if v[:1] not in "#")
-    traits = {
-        Trait.BLANK: not words,
-        Trait.DRAWN: Trait.SCRIPT in links.traits
-        and len(words) < 200
-        and not (leads_on or links.refresh),
-        Trait.ERROR: compiled(SAYS_ERROR).search(without_echo(prominent, url)),
-    }
-    whole = " ".join([links.title or "", words, *links.values])
-    gist = without_echo(whole, url)
-    last_name = "".join(segments_of(url)[-1:]).lower()
-    unnamed = re.sub(rf"(?<!\w){re.escape(last_name)}(?!\w)", "", gist)
-    versions = [without_echo(whole, ""), gist, unnamed]
-    if compiled(SAYS_ERROR).search(title := without_echo(links.title or "", url)):
-        versions.append(title)  # The rest of an error page may be suggestions that change.
-    letters = (compiled(r"\b[^\W\d]+\b").findall(version) for version in versions)
-    return [name for name in traits if traits[name]], [digest(" ".join(each)) for each in letters]
-
-
-def without_echo(text: str, url: str) -> str:
-    text = unquote(unescape_attribute(text))
-    for echo in url, path_of(url), path_of(url).partition("?")[0]:
-        text = text.replace(unquote(echo), " ") if len(echo) > 1 else text
-    return text.lower()
-
-
-def login_traits(labels: list[str], links: list[str], url: str) -> Iterator[str]:
-    """Say whether a page's links offer a way to sign out or in."""
-    origin = origin_of(url) + "/"
-    for label, link in set(zip(labels, links)):
-        yield from link_login_traits(label, link.partition("#")[0], link.startswith(origin))
-
-
-@functools.lru_cache(maxsize=4096)
-def link_login_traits(label: str, url: str, on_site: bool) -> list[str]:
-    words = " ".join(words_of(link_text(label)))
-    if compiled(SIGN_OUT).fullmatch(words) or (on_site and signs_out(url)):
-        return [Trait.SIGN_OUT]
-    return [Trait.SIGN_IN] if on_site and (says_sign_in(words) or signs_in(url)) else []
 
 
 # How each kind of document is read. A new kind needs a row here, and one in FILE_KINDS or
@@ -6806,9 +6838,9 @@ class Navigator:
             if is_trouble(response) and response.error != "redirect-loop":
                 text = "User-agent: *\nDisallow: /"
                 if self.scope.is_internal(origin + "/"):
-                    outcome = response.status or response.error
+                    answer = response.status or response.error
                     self.robots_failure = (
-                        f"{origin}/robots.txt gave {outcome}, which forbids the whole site"
+                        f"{origin}/robots.txt gave {answer}, which forbids the whole site"
                     )
             agent = dict(self.options.header).get("User-Agent", self.options.user_agent)
             self.robots[origin] = Robots(text, agent)
@@ -7066,8 +7098,6 @@ def result_of(
 # One thread owns all the state of a run, and workers only answer jobs. The Crawler takes each URL
 # from a link to a Chain and a verdict, and takes the links of the pages that it may follow. The
 # Driver gives it its answers, and leads it through the phases of a run.
-
-TICK = 0.1
 
 
 class Watcher:
@@ -7368,6 +7398,39 @@ class Crawler:
             self.announce(self.visits[link.partition("#")[0]], link, verdict)
 
 
+# == Phases ========================================================================================
+
+TICK = 0.1
+UNREACHABLE = "dns", "connect", "timeout", "host-down"
+
+
+def outside_answers(crawler: Crawler) -> list[tuple[str, Response]]:
+    """Return each external URL that was asked for, with its answer."""
+    keyed = crawler.answers.responses.items()
+    urls = ((key.partition("\n")[0].rpartition(" ")[2], response) for key, response in keyed)
+    return [pair for pair in urls if not crawler.scope.is_internal(pair[0])]
+
+
+def seems_offline(outside: list[tuple[str, Response]]) -> bool:
+    """Say whether three or more hosts were tried, and not one was reached."""
+    asked = [(url, response) for url, response in outside if not response.cached]
+    hosts = {endpoint_of(url)[0] for url, _ in asked}
+    return len(hosts) >= 3 and all(response.error in UNREACHABLE for _, response in asked)
+
+
+def signed_in_pages(crawler: Crawler) -> list[str]:
+    """Return the pages that offer a way to sign out, the nearest first."""
+    visits = sorted(crawler.visits.values(), key=lambda visit: visit.depth)
+    chains = (visit.chain for visit in visits if visit.chain)
+    return [
+        c.end for c in chains if has_trait(c, Trait.SIGN_OUT) and crawler.scope.is_internal(c.end)
+    ]
+
+
+def has_trait(chain: Chain, trait: str) -> bool:
+    return bool(chain.response.page and trait in chain.response.page.traits)
+
+
 class Stopped(Exception):
     """A signal or --max-time has ended the crawl."""
 
@@ -7489,9 +7552,9 @@ class Driver:
     def log_requests(self, batch: Batch, progress: Progress) -> None:
         for key, response in progress.answers if self.options.verbose > 1 else ():
             if response:
-                job, outcome = batch.jobs[key], response.status or response.error
+                job, answer = batch.jobs[key], response.status or response.error
                 self.crawler.log.debug(
-                    "%s %s: %s", job.method, self.crawler.display.link(job.url), outcome
+                    "%s %s: %s", job.method, self.crawler.display.link(job.url), answer
                 )
 
     def tick(self) -> None:
@@ -7506,36 +7569,6 @@ class Driver:
             if self.answers.store:
                 self.answers.store.commit_now_and_then()
             watcher.tick(len(self.answers.responses), len(self.answers.pending))
-
-
-UNREACHABLE = "dns", "connect", "timeout", "host-down"
-
-
-def outside_answers(crawler: Crawler) -> list[tuple[str, Response]]:
-    """Return each external URL that was asked for, with its answer."""
-    keyed = crawler.answers.responses.items()
-    urls = ((key.partition("\n")[0].rpartition(" ")[2], response) for key, response in keyed)
-    return [pair for pair in urls if not crawler.scope.is_internal(pair[0])]
-
-
-def seems_offline(outside: list[tuple[str, Response]]) -> bool:
-    """Say whether three or more hosts were tried, and not one was reached."""
-    asked = [(url, response) for url, response in outside if not response.cached]
-    hosts = {endpoint_of(url)[0] for url, _ in asked}
-    return len(hosts) >= 3 and all(response.error in UNREACHABLE for _, response in asked)
-
-
-def signed_in_pages(crawler: Crawler) -> list[str]:
-    """Return the pages that offer a way to sign out, the nearest first."""
-    visits = sorted(crawler.visits.values(), key=lambda visit: visit.depth)
-    chains = (visit.chain for visit in visits if visit.chain)
-    return [
-        c.end for c in chains if has_trait(c, Trait.SIGN_OUT) and crawler.scope.is_internal(c.end)
-    ]
-
-
-def has_trait(chain: Chain, trait: str) -> bool:
-    return bool(chain.response.page and trait in chain.response.page.traits)
 
 
 # == Findings ======================================================================================

@@ -1,5 +1,6 @@
 """Tests of linkcheck.py, in the order of its sections. Every server is real and on loopback."""
 
+import ast
 import base64
 import contextlib
 import csv
@@ -7,9 +8,11 @@ import datetime
 import email
 import email.policy
 import errno
+import functools
 import gzip
 import html
 import html.parser
+import http.server
 import io
 import itertools
 import json
@@ -383,6 +386,19 @@ def test_the_readme_lists_exactly_the_options_of_help():
     in_help = " ".join(re.findall(r"(?m)^  (-\S.*?)(?:  |$)", run("--help").stdout))
     flags = re.compile(r"(?<![a-z-])--?[a-zA-Z][a-z-]*")
     assert set(flags.findall(cells)) == set(flags.findall(in_help))
+
+
+def test_the_docstring_maps_the_sections_and_each_uses_only_those_above_it():
+    source = SCRIPT.read_text(encoding="utf-8")
+    titles, bodies = (re.split(r"(?m)^# == (.+?) =+$", source)[n::2] for n in (1, 2))
+    assert re.findall(r"(?m)^    ([A-Z][-\w ]*?)  +\w", linkcheck.__doc__) == titles
+    later = set()
+    for title, body in zip(reversed(titles), reversed(bodies)):
+        used = {node.id for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Name)}
+        local = {n.arg for n in ast.walk(ast.parse(body)) if isinstance(n, ast.arg)}
+        local |= set(re.findall(r"(\w+)(?:, \w+)*(?::.*?)? :?= ", body))
+        assert (title, used & later - local) == (title, set())
+        later |= set(re.findall(r"(?m)^(?:def |class |(?=[A-Z_]+ = ))(\w+)", body))
 
 
 # == URLs and targets ==============================================================================
@@ -3082,6 +3098,7 @@ def test_a_patch_follows_only_permanent_redirects_that_end_well(other):
     assert Path("p.html").read_text() == links(other / "/new?a&amp;b#part", *rest)
     assert Path("p.md").read_text() == f"See {other / '/new?a&b'}."
 
+
 def test_a_patch_counts_past_front_matter_and_leaves_a_file_that_lacks_the_anchor():
     page = "---\ntitle: x\n---\n[a]({}#there) [b](B.md#absent)\n"
     repository({"a.md": page.format("B.md"), "b.md": "# There"})
@@ -3392,3 +3409,28 @@ def test_a_terminal_gets_progress_and_colour(site, monkeypatch, no_color):
     os.close(ours)
     os.close(theirs)
     assert (b"\r\x1b[K404: " if no_color else b"\r\x1b[K\x1b[31m404\x1b[0m: ") in screen
+
+
+# == README ========================================================================================
+
+
+@posix_only
+def test_the_readmes_commands_give_the_output_that_it_shows(tmp_path, monkeypatch):
+    shutil.copytree(SCRIPT.with_name(".demo"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.setenv("PYTHONPATH", str(SCRIPT.parent))
+    functions = (
+        f'python3() {{ "{sys.executable}" "$@"; }}; linkcheck() {{ python3 "{SCRIPT}" "$@"; }}'
+    )
+    blocks = re.findall(r"(?s)```console\n(.*?)```", README.read_text(encoding="utf-8"))
+    steps = re.findall(r"(?m)^\$ (.*\n(?:> .*\n)*)((?:[^$].*\n|\n)*?)(?=\$ |\Z)", "".join(blocks))
+
+    def comparable(text):
+        return sorted(re.sub(r"\d\.\d\d seconds", "", text).splitlines())
+
+    with Server(functools.partial(http.server.SimpleHTTPRequestHandler, directory="site")) as demo:
+        for command, shown in steps:
+            command = command.replace("\n> ", "\n").replace("linkcheck.py", "linkcheck")
+            script = f"{functions}; exec 2>&1; {command}".replace("8000", str(demo.port))
+            output = subprocess.run(["sh", "-c", script], capture_output=True, text=True).stdout
+            assert comparable(output.replace(str(demo.port), "8000")) == comparable(shown)
+    assert len(steps) == "".join(blocks).count("$ ") > 8
