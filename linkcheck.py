@@ -672,6 +672,10 @@ class Links:
         self.line, self.column = line, column
         self.add([(0, tag, value, written, "")], "")
 
+    def offsets_in(self, text: str) -> list[int]:
+        starts = [0, *(match.end() for match in compiled("\n").finditer(text))]
+        return [starts[line - 1] + column - 1 for line, column in zip(self.lines, self.columns)]
+
     def keep_tags(self, tags: Collection[str]) -> None:
         wanted = [tag in tags for tag in self.tags]
         columns: list[list[Any]] = [self.values, self.tags, self.written, self.texts]
@@ -1858,7 +1862,16 @@ FORMULA = r"\$\$[^$]{1,5000}\$\$|(?<![^\s(])\$(?!\s)[^$`\n]{1,1000}(?<![\s\\])\$
 # The first line of an admonition or a tab, whose body is indented.
 INDENTING_BLOCK = r""" {0,3}(?:!!!|\?\?\?\+?|===[!+]*) +["\w]"""
 # {#id} in its many spellings, MyST's (id)=, and the term of a definition list.
-DECLARED_ANCHOR = r"(?m)\{[^{}#\n]{0,99}#([^\s{}\\]+)[^{}\n]{0,99}\}|^\(([^()\s]+)\)=$|^(.+)\n+ *: "
+DECLARED_ANCHORS = (
+    r"""\{[^{}#\n]{0,99}(?:#|\bid=["']?)([^\s{}\\"']+)[^{}\n]{0,99}\}""",
+    r"(?m)^\(([^()\s]+)\)=$",
+    r"(?m)^(.+)\n+ *: ",
+)
+# MyST's fences that hold text, not code.
+TEXT_DIRECTIVE = (
+    r" {0,3}(`{3,})\{(?:admonition|attention|card|caution|danger|dropdown|error|grid|hint|important"
+    r"|margin|note|seealso|sidebar|tab|tip|warning)\b"
+)
 INCLUSION = (
     r"(?m)--8<--|\{!|\{\{[<%#]|\{%-?\s*(?:include|for)|@include|<[A-Z][a-z]|^ *:::+ ?\{"
     r"|^ *::: (?!tip|info|note|warning|danger|details|caution|important|code-group|raw)\w"
@@ -1925,6 +1938,7 @@ class BlockFinder:
         self.definitions: dict[str, Definition] = {}
         self.containers: tuple[int, ...] = ()
         self.open_components = 0
+        self.directives: list[str] = []  # The fence of each open one.
         self.kind = ""  # Of the open block: text, table, html, fence, or none.
         self.closer = ""  # What ends an open fence or block of HTML.
         self.lines: list[str] = []
@@ -1985,6 +1999,8 @@ class BlockFinder:
         is_component = compiled(r" {0,3}</?[A-Z][a-z]").match(rest)
         holds_markdown = compiled(r" {0,3}<\w[^>]*\bmarkdown\b").match(rest)
         is_jsx = self.dialect.is_mdx and compiled(r"</?(?!pre|script|style)[a-z]+\b").match(rest)
+        if self.take_directive(rest):
+            return True
         if not (is_indenting or is_component or holds_markdown or is_jsx):
             return False
         self.close()
@@ -1995,6 +2011,16 @@ class BlockFinder:
         elif is_component:
             opened = len(compiled(r"<[A-Z]").findall(rest)) - rest.count("/>")
             self.open_components = max(0, self.open_components + opened - rest.count("</"))
+        return True
+
+    def take_directive(self, rest: str) -> bool:
+        if opening := compiled(TEXT_DIRECTIVE).match(rest):
+            self.directives.append(opening[1])
+        elif self.directives[-1:] == [rest.strip()]:
+            self.directives.pop()
+        else:
+            return False
+        self.close()
         return True
 
     def continue_containers(self, wide: str) -> tuple[int, int]:
@@ -2365,6 +2391,9 @@ def markdown_links(text: str, dialect: Dialect = GITHUB) -> Links:
             links.addresses.update(inline.addresses)
             tags = [(start, end) for start, end in inline.tags if "=" in content[start:end]]
             slugs += [heading_slug(inline.words)] if kind == "heading" else []
+            if kind == "heading" and dialect.is_source and ":" in content:  # It may name an emoji.
+                words = compiled(r":[-+\w\0]+:").sub("", "".join(inline.words))
+                links.anchors.append(heading_slug([words]))
         if "</h" in content or "</H" in content:
             slugs += html_heading_slugs(without_code(content))
         for start, end in tags:
@@ -2385,9 +2414,9 @@ def without_code(text: str) -> str:
 
 def note_extensions(prose: str, links: Links) -> None:
     """Add the anchors that a generator makes, and note whether it may make still others."""
-    for anchors in compiled(DECLARED_ANCHOR).findall(prose):
-        links.anchors += filter(None, anchors)
-    if compiled(INCLUSION).search(without_code(prose)):
+    for pattern in DECLARED_ANCHORS:
+        links.anchors += compiled(pattern).findall(prose)
+    if not prose.strip() or compiled(INCLUSION).search(without_code(prose)):
         links.traits.add(Trait.DYNAMIC)
 
 
@@ -2396,14 +2425,15 @@ def note_extensions(prose: str, links: Links) -> None:
 PLACEHOLDER = r"\{\{[^\n]{0,300}?\}\}|\{%[^\n]{0,300}?%\}"
 # A template's comments and listings, and MDX's comments and statements.
 TEMPLATE_CODE = (
-    r"(?ms)^ *\{%-? *(highlight|comment)\b.{0,20000}?\{%-? *end\1"
-    r"|^ *\{\{< *highlight\b.{0,20000}?\{\{< */highlight"
+    r"(?ms)^ *\{%-? *(highlight|comment)\b(?:(?!\{%-? *\1).){0,20000}?\{%-? *end\1"
+    r"|^ *\{\{< *(highlight|code)\s(?:(?!\{\{< *\2).){0,20000}?\{\{< */\2"
 )
+JSON_CHARACTER = r"(?i)\\ud[89ab]..\\ud[c-f]..|\\u....|\\.|."
 MDX_CODE = r"(?ms)\{/\*(?! *#).*?(?:\*/\}|\Z)|^(?:import|export) (?:(?!```).)*?(?=\n\n|\n```|\Z)"
 # The literal text of reStructuredText and AsciiDoc, whose addresses are examples.
 PROSE_CODE = (
     r"(?m)^\[(?:source|listing)[^\n]*\n(?s:(----+)\n.*?(?:^\1$|\Z))"
-    r"|^( *)(?:\.\. (?:code|sourcecode|literal).*|(?!\.\. )\S.*::|::) *\n"
+    r"|^( *)(?:\.\. (?:code|sourcecode|literal).*|(?!\.\. )\S.*::|::) *\n(?= *\n| +:)"
     r"(?P<code>(?: *\n|\2 .*\n?){0,9999})"
 )
 
@@ -2443,25 +2473,31 @@ def front_matter(text: str) -> dict[str, list[str]]:
     return {key: [i.strip(" \"'") for i in items(value) if i.strip()] for key, value in fields}
 
 
-def notebook_links(text: str) -> Links:
-    """Read a notebook's Markdown cells, and place their links in its JSON."""
+def markdown_cells(text: str) -> Iterator[tuple[str, list[int]]]:
+    """Yield each Markdown cell of a notebook, and the offset in the JSON of each character."""
     import json
 
+    cells = deque(json.loads(text)["cells"] if text.strip() else ())
+    for key in compiled(r'(?<!\\)"source"\s*:\s*').finditer(text):
+        source, end = json.JSONDecoder().raw_decode(text, key.end())
+        if cells and source == cells[0]["source"] and cells.popleft()["cell_type"] == "markdown":
+            strings = compiled(r'"([^"\\]*(?:\\.[^"\\]*)*)"').finditer(text, key.end(), end)
+            characters = (compiled(JSON_CHARACTER).finditer(text, *s.span(1)) for s in strings)
+            offsets = [character.start() for character in itertools.chain(*characters)]
+            yield "".join(source).encode(errors="replace").decode(), offsets
+
+
+def notebook_links(text: str) -> Links:
+    markdown, offsets = "", []
     try:
-        notebook = json.loads(text) if text.strip() else {"cells": []}
-        cells = [c["source"] for c in notebook["cells"] if c["cell_type"] == "markdown"]
-        lines = [line for cell in cells for line in [*"".join(cell).split("\n"), ""]]
+        for cell, cell_offsets in markdown_cells(text):
+            markdown += cell + "\n\n"
+            offsets += [*cell_offsets, 0, 0]
     except (ValueError, LookupError, TypeError, RecursionError):
         raise Unreadable("protocol", "not a Jupyter notebook of version 4") from None
-    inner, links = markdown_links("\n".join(lines)), Links()
-    found: list[Found] = []
-    spelled = functools.partial(json.dumps, ensure_ascii=text.isascii())
-    line_start = 0
-    for n, (line, column) in enumerate(zip(inner.lines, inner.columns)):
-        line_start = max(line_start, text.find(spelled(lines[line - 1])[1:-1], line_start))
-        offset = line_start + len(spelled(lines[line - 1][: column - 1])) - 2
-        found.append((offset, inner.tags[n], inner.values[n], inner.written[n], inner.texts[n]))
-    links.add(sorted(found), text)
+    inner, links = markdown_links(markdown), Links()
+    starts = (offsets[offset] for offset in inner.offsets_in(markdown))
+    links.add(sorted(zip(starts, inner.tags, inner.values, inner.written, inner.texts)), text)
     links.anchors = inner.anchors
     return links
 
@@ -3294,41 +3330,61 @@ def one_word(text: str) -> str:
 class Generator(NamedTuple):
     """A new generator needs only a row in GENERATORS. Spaces separate the names of folders."""
 
-    configs: str  # A pattern for the file that shows its presence.
+    config: str  # A pattern for the name of its configuration file.
     content: str  # The folders of pages, from the folder of that file.
     static: str = ""  # The folders that are published as they are.
+    setting: str = "(?!)"  # The one that names another folder of pages.
+    telltale: str = ""  # What the file must hold, where its name alone proves little.
     finds_files_from_root: bool = False  # `guide/a.md` may be meant from the top of the content.
+    reads_mdx: bool = False  # Even in .md files.
 
 
 GENERATORS = {
-    "MkDocs": Generator(r"mkdocs(?:\.\w+)?\.ya?ml", "docs"),
-    "Hugo": Generator(r"hugo\.\w+|config(?:\.ya?ml)?", "content", "static assets", True),
-    "Zola": Generator(r"(?:zola|config)\.toml", "content", "static"),
-    "Jekyll": Generator(r"_config\.(?:ya?ml|toml)", "."),
+    "MkDocs": Generator(r"mkdocs(?:\.\w+)?\.ya?ml", "docs", setting="docs_dir"),
+    "Hugo": Generator(
+        r"hugo\.\w+|config(?:\.ya?ml|\.toml)?",
+        "content",
+        "static assets themes/*/static",
+        setting="contentDir",
+        finds_files_from_root=True,
+    ),
+    "Zola": Generator(r"zola\.toml", "content", "static themes/*/static"),  # Or as Hugo's row.
+    "Jekyll": Generator(r"_config\.(?:ya?ml|toml)", ".", setting="source"),
     "Docusaurus": Generator(
         r"docusaurus\.config\.\w+",
         "docs blog src/pages versioned_docs i18n ../docs",
         "static",
-        True,
+        finds_files_from_root=True,
+        reads_mdx=True,
     ),
-    "VitePress": Generator(r"\.vitepress", ".", "public"),
-    "mdBook": Generator(r"book\.toml", "src"),
+    "VitePress": Generator(r"\.vitepress", ".", "public */public"),
+    "mdBook": Generator(r"book\.toml", "src", setting="src"),
     "Astro": Generator(r"astro\.config\.\w+", "src/content/docs src/content src/pages", "public"),
-    "Sphinx": Generator(r"conf\.py", ".", "_static"),
+    "Sphinx": Generator(r"conf\.py", ".", "_static", telltale="(?i)sphinx|myst|extensions|html_"),
 }
-# The settings that move the pages, and that put the site under a sub-path.
-CONTENT_SETTING = r"""(?m)^\s*(?:docs_dir|src|contentDir|source)\s*[:=]\s*["']?([-\w./]+)"""
-BASE_SETTING = (
-    r"""(?mi)^\s*(?:base|base_?url|site[-_]url)\s*[:=]\s*["']?(?:https?://[^/\s]+)?(/[-\w./]*)"""
-)
+SETTING = r"""(?mi)^[ \t]*(?:%s)[ \t]*[:=][ \t]*["']?(?:https?://[^/\s]+)?([-\w./]+)"""
+BASE_SETTINGS = "base|base_?url|site[-_]url"  # They put a site under a sub-path.
 BUILD_FOLDERS = word_set("_site site _build build dist out book public")
 TEMPLATE_FOLDERS = word_set(
-    "_layouts _includes _templates layouts templates theme themes overrides archetypes"
+    "_layouts _includes _templates layouts templates theme themes overrides archetypes _vendor"
 )
 ROUTE_KEYS = "permalink", "slug", "url", "id", "path", "aliases", "redirect_from"
 PAGE_ENDING = r"\.(?:md|mdx|markdown|html?|rst|adoc|ipynb|astro|[jt]sx)$"
-# A link with an ending names a file, unless it is of a kind that generators make, such as a feed.
-FILE_ENDING = r"(?i)\.(?!(?:html?|php|xml|json|txt|css|js|rss|atom)$)(?:[a-z]\w{0,4}|markdown)$"
+# A link with one of these endings names a file. Any other may be a route, as `v1.x` is.
+FILE_ENDINGS = ASSET_ENDINGS | word_set("""
+    7z adoc bmp bz2 c cfg conf cpp csv doc docx drawio epub go gz h ini ipynb jar java json lock
+    markdown md mdx mov mp3 mp4 odt ogg parquet pdf ppt pptx py rb rs rst sh sql tar tgz tif tiff
+    toml ts tsv txt wav webm xls xlsx xml xz yaml yml zip
+""")
+BUILT_ENDINGS = word_set("css js json txt xml")  # From the root, these may be a build's.
+HAS_PLACEHOLDER = r"\{[{%]|^\{|\$\{|<%"
+
+
+def names_file(path: str) -> bool:
+    ending = path.rpartition(".")[2].lower() if "." in name_of("/" + path) else ""
+    is_alias = path.startswith(("~", "%7E", "@")) and not path.startswith(("@/", "@site/"))
+    may_be_built = ending in BUILT_ENDINGS and path.startswith("/")
+    return ending in FILE_ENDINGS and not (is_alias or may_be_built)
 
 
 def route_key(path: str) -> str:
@@ -3341,33 +3397,45 @@ def route_key(path: str) -> str:
 class Project:
     """The sources of one generated site."""
 
-    def __init__(self, tree: Tree, home: str, config: str, generator: Generator) -> None:
+    def __init__(self, tree: Tree, home: str, settings: str, generator: Generator) -> None:
         self.tree, self.home, self.generator = tree, home, generator
-        settings = ""
-        with contextlib.suppress(UsageError):  # It may be a folder.
-            settings = read_text(file_path(home + config), "configuration")
-        moved = self.folders(compiled(CONTENT_SETTING).findall(settings)[:1])
+        moved = self.folders(re.findall(SETTING % generator.setting, settings)[:1])
         self.content = moved or self.folders(generator.content.split())
-        self.static = self.folders(generator.static.split())
-        self.bases = compiled(BASE_SETTING).findall(settings)[:1]
+        self.static = self.folders(generator.static.split()) if self.content else []
+        self.bases = re.findall(SETTING % BASE_SETTINGS, settings)[:1]
         self.bases += [path_of(tree.site_url)] if tree.site_url else []
 
-    def folders(self, names: list[str]) -> list[str]:
-        links = (parse_path(f"{self.home}{name.rstrip('/')}/") for name in names)
-        return [link for link in links if os.path.isdir(file_path(link))]
+    def folders(self, patterns: list[str]) -> list[str]:
+        import glob
+
+        home = glob.escape(file_path(self.home))
+        paths = (path for pattern in patterns for path in sorted(glob.glob(home + pattern)))
+        return [file_link(path) for path in paths if os.path.isdir(path)]
 
     def role_of(self, file: str) -> str | None:
-        """Say whether a file is a `source`, a `template`, or neither."""
+        """Say whether a file is a `source`, a `template`, a `neighbour` that may hold
+        placeholders, or no part of the project.
+        """
         if any(map(file.startswith, self.static)):
             return "source"
         top = next(filter(file.startswith, self.content), None)
-        folders = file[len(top or self.home) :].split("/")[:-1]
-        if file.startswith(self.home) and top in (None, self.home):
-            if file_kind(file) not in MARKDOWN_KINDS and not BUILD_FOLDERS.isdisjoint(folders[:2]):
-                return None
-            if not TEMPLATE_FOLDERS.isdisjoint(folders[:2]):
-                return None if name_of(file).lower() == "readme.md" else "template"
-        return "source" if top else None
+        if top not in (None, self.home):
+            return "source"
+        if not (self.content and file.startswith(self.home)):
+            return None
+        path = file[len(self.home) :]
+        folders = path.split("/")[:-1]
+        if file_kind(file) in MARKDOWN_KINDS:
+            if path.startswith(("_includes/", "_layouts/", "archetypes/", "_vendor/")):
+                return "template"
+            is_top = self.tree.work_tree(self.home) == self.home
+            is_for_github = is_top and compiled(r"[A-Z_]+\.md$|\.github/").match(path)
+            return "source" if top and not is_for_github else None
+        if not BUILD_FOLDERS.isdisjoint(folders[:2]):
+            return None
+        if not TEMPLATE_FOLDERS.isdisjoint(folders) and file_kind(file) in ("html", "css"):
+            return "template"
+        return "source" if top else "neighbour"
 
     @functools.cached_property
     def pages(self) -> list[str]:
@@ -3417,6 +3485,8 @@ class Project:
 
     def built_places(self, address: str, page: str) -> Iterator[str]:
         if file_kind(address) in MARKDOWN_KINDS:  # The generator looks for it among the sources.
+            if address.endswith("index.md"):  # A README stands in for it.
+                yield parse_path(parent_of(page) + address.removesuffix("index.md") + "README.md")
             if self.generator.finds_files_from_root and not address.startswith("."):
                 yield from self.places("/" + address, page)
             return
@@ -3431,11 +3501,11 @@ class Project:
             return file
         if file_kind(address) in MARKDOWN_KINDS:
             return None
-        places = list(self.places(address, page))
-        keys = list(map(route_key, places))
+        paths = list(self.places(address, page))
+        keys = list(map(route_key, paths))
         file = next(filter(None, map(self.by_path.get, keys)), None)
         file = file or next(filter(None, map(self.by_front_matter.get, keys)), None)
-        indexes = (place.rstrip("/") + "/index.html" for place in places)
+        indexes = (path.rstrip("/") + "/index.html" for path in paths)
         return file or next(filter(self.tree.has_file, indexes), None)
 
 
@@ -3448,10 +3518,9 @@ class Projects:
         self.by_home: dict[str, list[Project]] = {}
 
     def role_of(self, file: str) -> tuple[Project | None, str | None]:
-        for project in self.around(parent_of(file)):
-            if role := project.role_of(file):
-                return project, role
-        return None, None
+        roles = ((project, project.role_of(file)) for project in self.around(parent_of(file)))
+        known = [pair for pair in roles if pair[1]]
+        return min(known, key=lambda pair: pair[1] == "neighbour", default=(None, None))
 
     def around(self, folder: str) -> list[Project]:
         """Return the projects in and above a folder, and beside one that is named docs."""
@@ -3467,11 +3536,18 @@ class Projects:
         if home not in self.by_home:
             names = "\n".join(self.names_in(home))
             self.by_home[home] = [
-                Project(self.tree, home, config[0], generator)
+                Project(self.tree, home, settings, generator)
                 for generator in GENERATORS.values()
-                if (config := compiled(f"(?m)^(?:{generator.configs})$").search(names))
+                for config in compiled(f"(?m)^(?:{generator.config})$").findall(names)[:1]
+                if not (settings := self.settings_in(home + config))
+                or re.search(generator.telltale, settings)
             ]
         return self.by_home[home]
+
+    def settings_in(self, config: str) -> str:
+        with contextlib.suppress(UsageError):  # It may be a folder.
+            return read_text(file_path(config), "configuration")
+        return ""
 
     def names_in(self, folder: str) -> dict[str, bool]:
         with contextlib.suppress(OSError):
@@ -3584,7 +3660,16 @@ class RepositoryLinker(FileLinker):
         return not (is_ours or is_branch) and (first in GITHUB_PAGES or not first)
 
 
-class SourceLinker(FileLinker):
+class TemplateLinker(FileLinker):
+    """Makes links absolute in a file that a generator may fill in."""
+
+    def link_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
+        if compiled(HAS_PLACEHOLDER).search(address):
+            return Mark.TEMPLATE + opaque(address)
+        return super().link_of(address, base, encoding)
+
+
+class SourceLinker(TemplateLinker):
     """Makes the links of a site generator's sources absolute."""
 
     needs_page = True
@@ -3597,8 +3682,6 @@ class SourceLinker(FileLinker):
         return url
 
     def link_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
-        if compiled(r"\{[{%]|^\{|\$\{|<%").search(address):
-            return Mark.TEMPLATE + opaque(address)
         link = super().link_of(address, base, encoding)
         path = under(link, self.tree.site_url) if self.tree.site_url else None
         return link if path is None else self.link_of_path("/" + path, base)
@@ -3610,7 +3693,7 @@ class SourceLinker(FileLinker):
         if file := self.project.find(path, base):
             return respelled(file)
         link = respelled(next(self.project.places(path, base), base))
-        is_missing = compiled(FILE_ENDING).search(path) and not self.tree.is_ignored(link)
+        is_missing = names_file(path) and not self.tree.is_ignored(link)
         return link if is_missing else Mark.UNBUILT + link
 
     def rooted(self, values: list[str], links: list[str]) -> list[str]:
@@ -3664,6 +3747,7 @@ class FileServer:
         self.projects = Projects(tree)
         self.site_linker = functools.cache(functools.partial(FileLinker, tree))
         self.repository_linker = functools.cache(functools.partial(RepositoryLinker, tree))
+        self.template_linker = functools.cache(functools.partial(TemplateLinker, tree))
         self.source_linker = functools.cache(SourceLinker)
         self.redirects = functools.cache(lambda root: Redirects(file_path(root) + "_redirects"))
 
@@ -3682,11 +3766,7 @@ class FileServer:
 
     def redirect(self, link: str, file: str | None) -> Response | None:
         root = self.tree.root or self.tree.target_above(link)
-        if (
-            not (root and link.startswith(root))
-            or file == link
-            or file_kind(link) in MARKDOWN_KINDS
-        ):
+        if not (root and link.startswith(root)) or file_kind(link) in MARKDOWN_KINDS:
             return None
         rule = self.redirects(root).rule_for(link[len(root) - 1 :])
         if not rule or (file and not rule.is_forced):
@@ -3704,8 +3784,11 @@ class FileServer:
         root = self.tree.root_of(file)
         project, role = self.projects.role_of(file) if kind else (None, None)
         if project and role == "source":
+            kind = "mdx" if kind == "markdown" and project.generator.reads_mdx else kind
             kind = f"{kind} source" if f"{kind} source" in EXTRACTORS else kind
             return kind, self.source_linker(project)
+        if role and kind not in MARKDOWN_KINDS:
+            return kind, self.template_linker(root)
         return kind, (self.repository_linker if kind in MARKDOWN_KINDS else self.site_linker)(root)
 
     def read(self, job: Job) -> Response:
@@ -3726,7 +3809,9 @@ def start_files(tree: Tree) -> tuple[list[str], int]:
     """Return the files that the targets name, and how many templates were left out."""
     files = [file for target in tree.targets for file in tree.documents(target)]
     projects = Projects(tree)
-    pages = [file for file in files if projects.role_of(file)[1] != "template"]
+    pages = [
+        file for file in files if file in tree.targets or projects.role_of(file)[1] != "template"
+    ]
     return pages, len(files) - len(pages)
 
 
@@ -3861,7 +3946,14 @@ def in_css(address: str) -> str:
 def in_markdown(address: str) -> str:
     is_balanced = compiled(r"[^()]*(?:\([^()]*\)[^()]*){0,99}").fullmatch(address)
     address = address if is_balanced else in_css(address)
-    return compiled(r"&(?=#?\w+;)").sub("&amp;", address)
+    return compiled(r"&(?=#?\w+;)").sub("&amp;", address.replace("|", "%7C"))
+
+
+def in_running_text(address: str) -> str:
+    """Punctuation at its end would be taken for the sentence's."""
+    address = address.replace("|", "%7C")
+    kept = trim_punctuation(address) if is_web(address) else address
+    return kept + "".join(f"%{ord(character):02X}" for character in address[len(kept) :])
 
 
 def in_style_attribute(address: str) -> str:
@@ -3911,16 +4003,14 @@ def slots_of(links: Links, n: int, text: str, offset: int) -> Iterable[Slot]:
     if written.startswith("<") and written != f"<{value}>":
         return slots_in_tag(text, offset, value)
     spans = spellings_within(text, offset, offset + len(written), value)
-    return [(*span, in_css if links.tags[n] == "style" else str) for span in spans]
+    return [(*span, in_css if links.tags[n] == "style" else in_running_text) for span in spans]
 
 
 def edits_for(text: str, links: Links, new_values: Iterable[str | None]) -> list[Edit]:
     """Return the edits that give each link its new value, if it has one."""
-    starts = [0, *(match.end() for match in compiled("\n").finditer(text))]
     edits = {}
-    for n, new in enumerate(new_values):
+    for n, (new, offset) in enumerate(zip(new_values, links.offsets_in(text))):
         if new is not None and new != links.values[n]:
-            offset = starts[links.lines[n] - 1] + links.columns[n] - 1
             for start, end, escaped in slots_of(links, n, text, offset):
                 edits[start] = start, end, escaped(new)
     return sorted(edits.values())
@@ -7060,7 +7150,8 @@ def lacks_anchor(page: Page, fragment: str) -> bool:
     if page.kind in ("markdown", "mdx"):
         spellings |= {s.lower() for s in spellings} | {unquote(name).removeprefix("user-content-")}
         return page.anchors.isdisjoint(spellings)  # GitHub ignores case here.
-    return not has_slug(page.anchors, unquote(name))
+    is_automatic = re.match(r"_top$|(?:user-content-)?(?:fn|footnote)(?:ref)?[-:\d]", name)
+    return not (is_automatic or has_slug(page.anchors, unquote(name)))
 
 
 def result_of(
@@ -7945,8 +8036,11 @@ class BaselineKeys:
 # A patch acts on hints, so a doubtful one is worse than none. There is none where two would fit.
 
 SHORTEST_TYPO = 5  # Among shorter words, one letter makes another word.
+SHORTEST_WRONG_LETTER = 8  # As `expert` is no typo for `export`.
 MOST_RIVALS = 300  # Among more names that are this alike, a guess is slow and poor.
-GENERIC_NAME = r"(?i)/(?:(?:_?index|readme|default|owners|license)\b[^/]*)?$"
+# A redirect that adds such a key leads to a search, a consent page or one visitor's session.
+PASSING_KEY = r"(?i)^[qs]$|sid$|sess|token|continue|return|next|redirect|search"
+GENERIC_NAME = r"(?i)/(?:(?:_?index|readme|default|owners|licen[sc]e|changelog)\b[^/]*)?$"
 
 
 def only(candidates: Iterable[str]) -> str | None:
@@ -7976,8 +8070,10 @@ def is_typo(name: str, other: str) -> bool:
     ((word, right),) = differing
     same = sum(itertools.takewhile(bool, map(str.__eq__, word, right)))
     a, b = word[same:], right[same:]
-    is_one_slip = a[1:] in (b, b[1:]) or a == b[1:] or (a[:2] == b[1::-1] and a[2:] == b[2:])
-    return is_one_slip and same > 0 and word.isalpha() and len(right) >= SHORTEST_TYPO
+    is_swap = a[:2] == b[1::-1] and a[2:] == b[2:]
+    is_wrong_letter = a[1:] == b[1:] and len(word) >= SHORTEST_WRONG_LETTER
+    is_one_slip = a[1:] == b or a == b[1:] or is_swap or is_wrong_letter
+    return is_one_slip and same > 0 and word.isalpha() and len(word) >= SHORTEST_TYPO
 
 
 def kinship(name: str) -> str:
@@ -7997,6 +8093,25 @@ class Speller:
             return only(other for other in respellings if other.rstrip("/") != name.rstrip("/"))
         rivals = self.by_kinship.get(kinship(name), [])
         return only(r for r in rivals if is_typo(name, r)) if len(rivals) <= MOST_RIVALS else None
+
+
+def missing_scheme(address: str) -> str | None:
+    first = address.partition("/")[0]
+    if file_kind(first) or is_asset(first):
+        return None
+    if compiled(r"www(?:\.[-\w]+)+\.[a-z]{2,}(?:[/?]|$)").match(address):
+        return "https://"
+    is_mailbox = compiled(r"[-\w.+]+@[a-z][-\w]*(?:\.[-\w]+)*\.[a-z]{2,}(?:\?|$)").match(address)
+    return "mailto:" if is_mailbox else None
+
+
+def may_have_moved(link: str, namesake: str) -> bool:
+    """A file of the same name in another version, language or package is another file."""
+    old, new = (set(parent_of(each).split("/")) for each in (link, namesake))
+    pairs = itertools.product(old - new, new - old)
+    is_parallel = any(a[:3] == b[:3] or len(a) == len(b) == 2 for a, b in pairs)
+    is_sample = any(map(compiled(r"(?i)tests?|testdata|fixtures|_?vendor").fullmatch, new - old))
+    return not (is_parallel or is_sample or compiled(GENERIC_NAME).search(link))
 
 
 class Hinter:
@@ -8036,6 +8151,8 @@ class Hinter:
         old, new = page_name(link), page_name(chain.end)
         is_home = compiled(r"(?i)(?:/[a-z]{2}(?:[-_][a-z]{2})?)?(?:/home)?").fullmatch(new)
         is_gone = (old and is_home and old != new) or old.startswith(new + "/")
+        added = keys_of(chain.end) - keys_of(link)
+        is_gone = is_gone or any(map(compiled(PASSING_KEY).search, added))
         is_lost = is_gone or signs_in(chain.end) or compiled(SAYS_ERROR).fullmatch(name_of(new))
         return None if is_lost else moved_to(chain)
 
@@ -8061,32 +8178,25 @@ class Hinter:
         return grouped_by(lambda link: site_of(link) + name_of(link), self.alive)
 
     def near_miss(self, link: str) -> str | None:
-        """Look for the same name spelled otherwise, then for a file that has moved."""
+        """Look for the same name spelled otherwise, then for a typo or a file that has moved."""
         folder, name = parent_of(link), name_of(link)
         sibling = self.speller(self.siblings.get(folder, frozenset())).suggest(name)
-        namesakes = self.namesakes.get(site_of(link) + name, [])
-        is_generic = compiled(GENERIC_NAME).search(link)
-        found = only(other for other in namesakes[:100] if other.lower() == link.lower())
+        namesakes = self.namesakes.get(site_of(link) + name, [])[:MOST_RIVALS]
+        found = only(other for other in namesakes if other.lower() == link.lower())
         if sibling and (spelling(sibling) == spelling(name) or not namesakes):
             found = folder + sibling
-        elif not (found or sibling or is_generic):
-            found = only(namesakes)
+        elif not (found or sibling) and len(namesakes) == 1 and may_have_moved(link, namesakes[0]):
+            found = namesakes[0]
         if not (found and is_file(found)):
             return found
-        return (
-            found
-            if self.tree.serves(found) and found.startswith(self.tree.target_above(link) or "")
-            else None
-        )
+        is_on_site = found.startswith(self.tree.target_above(link) or "")
+        return found if is_on_site and self.tree.serves(found) else None
 
     def address_in(self, link: str) -> str | None:
-        """Find a web or e-mail address that was taken for a path, because it has no scheme."""
-        if match := compiled(r"/(www\.[-\w]+\.[a-z.]+(?:/.*)?)$").search(path_of(link)):
-            return f"https://{match[1]}"
-        match = compiled(r"/([-\w.+]+@[a-z][-\w]*(?:\.[-\w]+)*\.[a-z]{2,})$").search(unquote(link))
-        return (
-            f"mailto:{match[1]}" if match and not is_asset(link) and not file_kind(link) else None
-        )
+        """Find a web or e-mail address that was taken for a path."""
+        names = path_of(link).split("/")
+        endings = (unquote("/".join(names[n:])) for n in range(1, len(names)))
+        return next((scheme + end for end in endings if (scheme := missing_scheme(end))), None)
 
     def advice(self, link: str) -> str | None:
         """Name the option that would make a link to a file work as it stands."""
@@ -8670,10 +8780,13 @@ class Patcher:
             fragment = self.fixes[link].partition("#")[2]
         if url in self.fixes:
             target, own_mark, own_fragment = self.fixes[url].partition("#")
-            mark, fragment = (own_mark, own_fragment) if own_mark else (mark, fragment)
+            mark, fragment = (mark, fragment) if fragment else (own_mark, own_fragment)
             if target in self.pages and lacks_anchor(self.pages[target], fragment):
                 return None  # Then it is hardly the page that was meant.
-            address = self.address_like(address, target, link_of) or address
+            if is_file(url) and (scheme := missing_scheme(address)):
+                address = scheme + address
+            else:
+                address = self.address_like(address, target, link_of) or address
         new = address + mark + fragment
         return None if new == trim(value) else new
 

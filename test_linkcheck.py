@@ -1139,12 +1139,15 @@ def test_mdx_is_read_past_its_statements_comments_and_components():
 
 def test_a_notebooks_markdown_cells_are_read_and_placed_in_its_json():
     markdown = {"cell_type": "markdown", "source": ["# Go on\n", '"é" ![x](1.png) [y](#Go-on)']}
-    text = json.dumps({"cells": [{"cell_type": "code", "source": "f[0](x)"}, markdown]}, indent=1)
+    text = json.dumps(
+        {"cells": [{"cell_type": "code", "source": markdown["source"]}, markdown]}, indent=1
+    )
     write({"d/a.ipynb": text, "d/b.ipynb": "{"})
     report = check("d")
     assert problems(report) == {"d/1.png": "broken status", "d/b.ipynb": "broken protocol"}
     (source,) = report.problems[0].sources
     assert text.split("\n")[source.line - 1][source.column - 1 :].startswith("![x]")
+    assert '"markdown"' in "".join(text.split("\n")[: source.line])
 
 
 def test_other_text_gives_its_web_addresses_and_is_counted(other):
@@ -1205,6 +1208,34 @@ def test_the_bodies_of_admonitions_are_text_only_for_a_generator():
         }
     )
     assert broken(check(".")) == ["./pages/1.md", "./pages/2.md", "./pages/a"]
+
+
+@pytest.mark.parametrize(
+    ("files", "dead"),
+    [
+        ({"_config.yml": "", "themes/a.md": "[x](1.md)"}, ["./themes/1.md"]),
+        (
+            {"_config.yml": "", ".git": "", "README.md": "[x](../../actions) [y](LICENSE)"},
+            ["./LICENSE"],
+        ),
+        ({"conf.py": "DEBUG = True", "a.md": "[x](b)"}, ["./b"]),
+        (
+            {"conf.py": "", "a.md": "```{note}\n[x](1.md)\n```\n[y](os.path) [z](2.txt)"},
+            ["./1.md", "./2.txt"],
+        ),
+        (
+            {"mkdocs.yml": "", "docs/a.md": "", "custom/p.html": links("{{ url }}", "1")},
+            ["./custom/1"],
+        ),
+        (
+            {"mkdocs.yml": "", "docs/a.md": "# Go :smile:\n`k`{ #key }\n\n:   [x](#go) [y](#key)"},
+            [],
+        ),
+    ],
+)
+def test_a_generator_is_generous_only_where_it_must_be(files, dead):
+    write(files)
+    assert broken(check(".")) == dead
 
 
 def test_templates_are_counted_and_a_build_among_the_sources_is_judged_strictly():
@@ -2929,6 +2960,10 @@ def test_a_file_that_is_no_baseline_is_not_overwritten(site):
         ("ann@h.test", "mailto:ann@h.test"),
         ("logo@2x.png", None),
         ("ounds.html", None),
+        ("bonds.html", "s/bounds.html"),
+        ("boundz.html", None),
+        ("out/v1/deep.html", None),
+        ("www.example.md", None),
         ("Guide/", None),
         ("chapter3.html", None),
         ("rounds.html", None),
@@ -3069,7 +3104,7 @@ def patched(*targets, **options):
         ("d/p.md", "[a][r]\n\n[r]: <./setup.md#{}>", "requirments", "requirements"),
         ("d/p.md", "[a](/d/a.md) ![b]({}?raw)", "/logo.png", "/img/logo.png"),
         ("d/p.md", "[a](cintro.md) <img src={}>", "logo.png", "../img/logo.png"),
-        ("d/p.md", "[a]({})", "www.h.test", "https://www.h.test"),
+        ("d/p.md", "[a]({})", "www.h.test/w?v=1", "https://www.h.test/w?v=1"),
         ("a b/é.html", "<img alt='logo.png' srcset='x 1x, {} 2x'>", "logo.png", "../img/logo.png"),
         ("p.html", '<base href="/d/"><p style="b:url({})">', "logo.png", "../img/logo.png"),
         ("p.css", "a{{b:url( '{}' )}}", "Img/logo.png", "img/logo.png"),
