@@ -795,7 +795,7 @@ class Reason(NamedTuple):
 
 
 # Why a link is not ok. A new verdict needs a row here, a Response that has it as its error or a
-# rule in `judge`, and a sentence in EXPLANATIONS.
+# rule in `judge`, and a sentence in EXPLANATIONS. `is_dead_url` says which have a line on stdout.
 REASONS = {
     "status": Reason("broken"),
     "anchor": Reason("broken"),
@@ -1104,16 +1104,19 @@ OTHER_VERBS = word_set("""
 # In an administration area, opening the form for something new may already create it.
 ADMIN_WORDS = word_set("new editor customize compose cron import export setup repair")
 ADMIN_AREAS = word_set("acp adm admin admincp administration administrator backend manage wpadmin")
-# What follows one of these is a topic or a person, whatever it is called.
-TOPIC_FOLDERS = word_set("""
-    author blog category commands doc docs documentation faq guide guides help manual reference tag
-    tags topics tutorial user users wiki
+SETTINGS_AREAS = word_set("settings preferences prefs")
+# What follows one of these is something to read, or a person, whatever it is called.
+MANUAL_FOLDERS = word_set("""
+    commands doc docs documentation faq guide guides help manual reference support tutorial wiki
 """)
+TOPIC_FOLDERS = MANUAL_FOLDERS | word_set("author blog category tag tags topics user users")
+VIEW_KEYS = word_set("hl lang language locale order page paged sort v ver version")
 TEXT_KEYS = word_set("title id q s query search tag term name page category")
 COMMAND_KEYS = word_set("action do act op cmd command task operation")
+MODE_KEYS = word_set("a f fn func function method mode step")  # These only sometimes hold commands.
 READING_COMMANDS = word_set("""
     backlink browse compare detail details diff display download feed get help history home index
-    info list login media print raw read recent render revisions rss search show view
+    info list login media pages print raw read recent render revision revisions rss search show view
 """)
 ASSET_ENDINGS = word_set("avif css eot gif ico jpeg jpg js mjs otf png svg ttf webp woff woff2")
 
@@ -1122,14 +1125,18 @@ SIGN_OUT = (
     r"|abmelden|ausloggen|d[eé]connexion|se d[eé]connecter|cerrar sesi[oó]n|uitloggen"
 )
 SIGN_IN = r"(?:wp |service ?|(?:special )?user ?)?(?:log|sign) ?(?:in|on)|sso"
+JOINED_VERB = (
+    r"^(?:(?:delete|remove|destroy)(?=[a-z]{4})|del(?=post|user|item|msg|file|comment|row))"
+)
 TOKEN_KEY = (
     r"(?<!page)(?<!next)token|nonce|[cx]srf|sectok|(?:sess|post|form)key|^hash$|^[\da-f]{32}$"
 )
 
 
 def words_of(name: str) -> list[str]:
-    """Split `deleteUser.php` into `delete` and `user`."""
+    """Split `deleteUser.php` or `deleteuser` into `delete` and `user`."""
     stem = compiled(r"\.(?:php\d?|[sx]?html?|as[ph]x?|jspa?|cgi|pl|py|do|action)$").sub("", name)
+    stem = compiled(JOINED_VERB).sub(r"\g<0> ", stem)
     return [word.lower() for word in compiled(r"[A-Z]+(?![a-z])|[^\W_][^\W_A-Z]*").findall(stem)]
 
 
@@ -1163,6 +1170,20 @@ def signs_out(url: str) -> bool:
     return any(map(says_sign_out, names))
 
 
+def offers_sign_out(url: str) -> bool:
+    """`signs_out` errs toward holding a link back. This errs the other way, for use as proof."""
+    segments = segments_of(url)
+    commands = (pair for pair in parameters_of(url) if pair[0] not in TEXT_KEYS or ":" in pair[1])
+    names = [*segments[-1:], " ".join(segments[-2:]), *itertools.chain(*commands)]
+    is_exact = compiled(rf"(?:(?:special )?(?:user|customer|do|wp) ?)?(?:{SIGN_OUT})").fullmatch
+    is_manual = (
+        not MANUAL_FOLDERS.isdisjoint(segments[-2:-1])
+        and ":" not in segments[-1]
+        and "?" not in url
+    )
+    return any(is_exact(" ".join(words_of(name))) for name in names) and not is_manual
+
+
 def signs_in(url: str) -> bool:
     names = [*segments_of(url)[-1:], *(value for _, value in parameters_of(url))]
     return not is_asset(url) and any(map(says_sign_in, names))
@@ -1171,9 +1192,11 @@ def signs_in(url: str) -> bool:
 def admin_area(url: str) -> str | None:
     """Return the URL's part up to the name of an administration area, if it is in one."""
     segments = segments_of(url)
-    for index, (parent, segment) in enumerate(zip(["", *segments], segments)):
-        is_topic = parent.lower() in TOPIC_FOLDERS and segment.isalpha()
-        if "".join(words_of(segment)) in ADMIN_AREAS and not is_topic:
+    for index, segment in enumerate(segments):
+        name, before = "".join(words_of(segment)), [each.lower() for each in segments[:index]]
+        is_manual = MANUAL_FOLDERS.intersection(before) or segment.endswith(".html")
+        is_topic = TOPIC_FOLDERS.intersection(before[-1:]) and segment.isalpha()
+        if (name in ADMIN_AREAS and not is_topic) or (name in SETTINGS_AREAS and not is_manual):
             return "/".join([site_of(url), *segments[: index + 1]])
     return None
 
@@ -1189,7 +1212,10 @@ def parameter_acts(key: str, value: str) -> bool:
         return bool(command) and not is_reading
     if "/" in value:  # A route, as in ?r=post/delete.
         return path_acts(value.split("/"), has_query=True)
-    commands = key_words if name in TEXT_KEYS else key_words + words_of(value)[:1]
+    value_words = [] if name in TEXT_KEYS else words_of(value)
+    if name in MODE_KEYS and has_verb(value_words):
+        return True
+    commands = key_words + (value_words if len(value_words) <= 3 else [])
     is_verb = name in OTHER_VERBS and name not in ("start", "archive")  # Those two select pages.
     return is_verb or not DESTRUCTIVE_VERBS.isdisjoint(commands)
 
@@ -1200,16 +1226,27 @@ def has_verb(words: Collection[str]) -> bool:
 
 def path_acts(segments: list[str], has_query: bool) -> bool:
     """Say whether a path holds a verb and something for it to act on."""
-    undated = compiled(r"/(?:19|20)\d\d(?:/\d\d){1,2}(?=/)").sub("", "/" + "/".join(segments))
-    has_id = compiled(r"(?i)/(?:\d+|(?=[a-f-]*\d)[\da-f-]{8,})(?:/|$)").search(undated)
-    for parent, segment in zip(["", *segments], segments):
-        words = words_of(segment)
+    undated, dates = compiled(r"/(?:19|20)\d\d(?:/\d\d){1,2}(?=/)").subn(
+        "", "/" + "/".join(segments)
+    )
+    has_id = has_query or compiled(r"(?i)/(?:\d+|(?=[a-f-]*\d)[\da-f-]{8,})(?:/|$)").search(undated)
+    for index, segment in enumerate(segments):
+        words, before = words_of(segment), [name.lower() for name in segments[:index]]
         if not 0 < len(words) <= 3:  # A longer name is an article's.
             continue
-        if (has_query or has_id) and has_verb([words[0], words[-1]]):
+        ends = [words[0], words[-1]]
+        is_slug = "-" in segment and "." not in segment  # As in /12/apple-watch.
+        if has_id and has_verb(ends[:1] if is_slug else ends):
             return True
-        is_topic = parent.lower() in TOPIC_FOLDERS or segment.endswith((".html", ".htm"))
-        if len(words) == 1 and words[0] in DESTRUCTIVE_VERBS and len(segments) > 1 and not is_topic:
+        if DESTRUCTIVE_VERBS.isdisjoint(ends):
+            continue
+        # With no id, the object is a name after the verb or before it.
+        is_article = (
+            dates or segment.endswith((".html", ".htm")) or MANUAL_FOLDERS.intersection(before)
+        )
+        is_topic = is_article or TOPIC_FOLDERS.intersection(before[-1:])
+        follows_object = len(before) >= min(2, len(words)) and not is_topic
+        if has_id or follows_object or index < len(segments) - 1:
             return True
     return False
 
@@ -1219,14 +1256,21 @@ def looks_like_action(url: str, start_urls: Collection[str]) -> bool:
     if signs_out(url) or any(itertools.starmap(parameter_acts, parameters)):
         return True
     if is_asset(url):
-        return path_acts(segments[:-1], has_query=False)
+        # An icon is often named for a verb, but a script so named may be the action itself.
+        name = (
+            segments[-1].removesuffix(".js") if segments[-2:-1] and segments[-2].isdigit() else ""
+        )
+        return path_acts([*segments[:-1], name if "." not in name else ""], has_query=False)
     if url.partition("?")[0] in start_urls:  # Another view of a page that the user asked for.
         return False
     if area := admin_area(url):
         words = [word for segment in segments for word in words_of(segment)]
         may_act = has_verb(words) or not ADMIN_WORDS.isdisjoint(words)
         return may_act or area not in map(admin_area, start_urls)
-    return path_acts(segments, bool(parameters))
+    if compiled(r"\.(?:md|rst|txt|pdf)$").search(url.partition("?")[0]):  # A document's own name.
+        segments[-1] = ""
+    objects = {key for key, _ in parameters} - VIEW_KEYS - COMMAND_KEYS
+    return path_acts(segments, has_query=bool(objects))
 
 
 # == Targets =======================================================================================
@@ -1398,7 +1442,7 @@ PREVIEW_IMAGES = word_set(
 )
 NO_LINK_RELATIONS = word_set("preconnect dns-prefetch pingback")
 RAW_TEXT = word_set("script style textarea title xmp iframe noembed noframes plaintext")
-NOTABLE_TAGS = {*LINK_ATTRIBUTES, *RAW_TEXT, "base", "form", "svg", "template"}
+NOTABLE_TAGS = {*LINK_ATTRIBUTES, *RAW_TEXT, "base", "svg", "template"}
 SPACE = " \t\n\f\r"
 
 # Any tag, as the HTML standard delimits it.
@@ -1517,15 +1561,13 @@ def attribute_links(tag: str, attributes: dict[str, str]) -> Iterator[tuple[str,
 
 def element_traits(tag: str, attributes: dict[str, str]) -> Iterator[str]:
     is_robots = tag == "meta" and attributes.get("name", "").lower() == "robots"
-    submits = tag == "form" or (tag == "a" and not link_attributes(tag, attributes))
+    is_password = tag == "input" and attributes.get("type", "").lower() == "password"
     if tag == "script":
         yield Trait.SCRIPT
     if is_robots and says_nofollow(attributes.get("content", "")):
         yield Trait.NOFOLLOW
-    if tag == "input" and attributes.get("type", "").lower() == "password":
+    if is_password and attributes.get("autocomplete") != "new-password":
         yield Trait.SIGN_IN
-    if submits and signs_out(attributes.get("action") or attributes.get("href", "")):
-        yield Trait.SIGN_OUT
 
 
 def says_nofollow(directives: str) -> bool:
@@ -2839,19 +2881,30 @@ def without_echo(text: str, url: str) -> str:
     return text.lower()
 
 
-def login_traits(labels: list[str], links: list[str], url: str) -> Iterator[str]:
-    """Say whether a page's links offer a way to sign out or in."""
-    origin = origin_of(url) + "/"
-    for label, link in set(zip(labels, links)):
-        yield from link_login_traits(label, link.partition("#")[0], link.startswith(origin))
+def login_traits(markup: str, url: str) -> set[str]:
+    """Say whether a page offers a way to sign out or in: by a link, a form or a button."""
+    markup = compiled(r"(?is)<script\b.*?(?:</script|$)|<!--.*?(?:-->|$)").sub("", markup)
+    addresses = compiled(r"""(?i)(?:href|action|data-url|hx-post)=["']?([^\s"'<>]+)""").findall
+    labels = compiled(r"(?i)>([^<>]{2,200})(?:</(?:span|b|i)>\s*){0,2}</(?:a|button)>").findall
+    own = {
+        resolve(unescape_attribute(each).partition("#")[0], url) for each in set(addresses(markup))
+    }
+    traits = {address_trait(link) for link in own if site_of(link) == site_of(url) and link != url}
+    traits.update(map(label_trait, set(labels(markup))))
+    return traits - {""}
 
 
 @functools.lru_cache(maxsize=4096)
-def link_login_traits(label: str, url: str, on_site: bool) -> list[str]:
-    words = " ".join(words_of(link_text(label)))
-    if compiled(SIGN_OUT).fullmatch(words) or (on_site and signs_out(url)):
-        return [Trait.SIGN_OUT]
-    return [Trait.SIGN_IN] if on_site and (says_sign_in(words) or signs_in(url)) else []
+def address_trait(url: str) -> str:
+    return Trait.SIGN_OUT if offers_sign_out(url) else Trait.SIGN_IN if signs_in(url) else ""
+
+
+@functools.lru_cache(maxsize=4096)
+def label_trait(label: str) -> str:
+    words = " ".join(words_of(unescape_attribute(label)))
+    if compiled(SIGN_OUT).fullmatch(words):
+        return Trait.SIGN_OUT
+    return Trait.SIGN_IN if says_sign_in(words) else ""
 
 
 # == Pages =========================================================================================
@@ -2931,7 +2984,8 @@ def tidy(value: str) -> str:
 
 
 # How each kind of document is read. A new kind needs a row here, and one in FILE_KINDS or
-# MEDIA_KINDS. An extractor is given the text in pieces, and whether link texts are wanted.
+# MEDIA_KINDS; `lacks_anchor` says how its anchors match. An extractor is given the text in
+# pieces, and whether link texts are wanted.
 EXTRACTORS: dict[str, Callable[[Iterable[str], bool], Links]] = {
     "html": lambda text, texts: html_links(text, False, texts),
     "xhtml": lambda text, texts: html_links(text, True, texts),
@@ -2980,7 +3034,7 @@ class PageReader:
     def read_page(
         self, body: Body, text: Iterable[str], job: Job, linker: Linker, codec: str
     ) -> Page:
-        text = list(text) if job.survey else text
+        text = list(text) if job.survey or self.options.has_session else text
         links = EXTRACTORS[body.kind](text, self.keeps_markup)
         for value in filter(None, refresh_links(body.refresh) if body.refresh else ()):
             links.add_at(1, 1, "meta", value, f"Refresh: {body.refresh}")
@@ -2992,8 +3046,7 @@ class PageReader:
             traits, fingerprints = survey_of("".join(text), links, job.url)
             links.traits.update(traits)
         if self.options.has_session and is_web(job.url):
-            absolute = linker.join(links.values, job.url, links.base, codec)
-            links.traits.update(login_traits(links.texts, absolute, job.url))
+            links.traits.update(login_traits("".join(text), job.url))
         if self.options.types:
             links.keep_tags(self.options.types)
         page = self.pack(body.kind.replace("xhtml", "html"), links, job.url, linker, codec)
@@ -5324,6 +5377,15 @@ def login_form(text: str) -> LoginForm | None:
     return next((form for form in forms if len(form.of_type("password")) == 1), None)
 
 
+def is_past_sign_in(url: str) -> bool:
+    """Say whether a redirect after the form is better not followed. Even the first sight of a
+    dashboard can change something. A token is no sign here, as single sign-on needs them.
+    """
+    words = words_of(path_of(url))
+    acts = admin_area(url) or signs_out(url) or not DESTRUCTIVE_VERBS.isdisjoint(words)
+    return bool(acts) and not signs_in(url)
+
+
 class SignIn:
     """Puts a session's cookies into the jar, or raises UsageError."""
 
@@ -5344,10 +5406,8 @@ class SignIn:
             base = html_links([text]).base
             (action,) = Linker().join([form.attributes.get("action", "")], url, base, "utf-8")
             body = urlencode(fields, errors="surrogateescape").encode()
-            _, text = self.visit(action.partition("#")[0], body)
-        found = html_links([text])
-        offers_exit = Trait.SIGN_OUT in found.traits or any(map(signs_out, found.values))
-        if login_form(text) and not offers_exit:
+            url, text = self.visit(action.partition("#")[0], body)
+        if login_form(text) and Trait.SIGN_OUT not in login_traits(text, url):
             self.fail("the form came back, so check the name and the password")
 
     def visit(self, url: str, body: bytes | None = None) -> tuple[str, str]:
@@ -5359,13 +5419,7 @@ class SignIn:
                 return url, response.page.text if response.page else ""
             url = response.location.partition("#")[0]
             body = body if response.status in (307, 308) else None
-            # Even the first sight of a dashboard can change something, and the cookies are set.
-            if (
-                has_posted
-                and not body
-                and (admin_area(url) or signs_out(url))
-                and not signs_in(url)
-            ):
+            if has_posted and not body and is_past_sign_in(url):
                 return url, ""
         return self.fail("too many redirects")
 
@@ -5813,7 +5867,12 @@ def asks_to_wait(response: Response) -> bool:
 
 
 class Host:
-    """The queue of one site, and what its answers say about it."""
+    """The queue of one site, and what its answers say about it.
+
+    A job goes from `queue` into flight, and from there to `finished` or to `failed`. When the queue
+    is empty, `end_round` queues the failed ones again or finishes them. Each such round is a strike
+    against them, unless the host was to blame. A host has no `control` until it has answered.
+    """
 
     def __init__(self, options: Options, finished: deque[tuple[Job, Response]]) -> None:
         self.options, self.finished = options, finished
@@ -5882,7 +5941,12 @@ class Host:
 
     def double(self, batch: Batch) -> None:
         for job in batch.jobs.values() if self.doubles_tries else ():
-            if job.key not in self.attempts and job.method == "GET":
+            # A token may work only once, and then the quicker refusal would win.
+            if (
+                job.key not in self.attempts
+                and job.method == "GET"
+                and not secret_parameters(job.url)
+            ):
                 self.doubled.add(job.key)
                 self.queue.appendleft(job)
 
@@ -5918,14 +5982,18 @@ class Host:
             return
         if before and before.response.status:  # Waiting has cured a refusal.
             self.is_to_blame = True
-        if response.is_page or not self.control_is_page:
-            self.control = Job(CONTROL, job.url, cookie=job.cookie, is_test=True)
-            self.control_is_page = response.is_page
+        self.note_control(job, response)
         is_limiting = len(self.queue) > 0 and not self.delay[1]
         self.window.note_answer(response.timing, is_limiting)
         self.gap = self.gap * 0.9 if self.gap > SHORTEST_GAP / 4 else 0.0
         if started >= self.changed or self.state in (State.SERVING, State.GIVEN_UP):
             self.handle(Event.ANSWER)
+
+    def note_control(self, job: Job, response: Response) -> None:
+        """A page is preferred, because images may be served while the application is down."""
+        if response.is_page or not self.control_is_page:
+            self.control = Job(CONTROL, job.url, cookie=job.cookie, is_test=True)
+            self.control_is_page = response.is_page
 
     def take_failure(self, job: Job, response: Response, started: float) -> None:
         before = self.attempts.get(job.key, Attempt(response, 0, 0))
@@ -6315,7 +6383,9 @@ class Store:
             if job.save and mirror and status < 300 and not mirror.holds(job.url, response.saved):
                 break
             young = 0 <= time.time() - checked < self.setup.options.cache_max_age
-            current = run == self.run and checked >= self.started
+            current = (
+                run == self.run and checked >= self.started and self.was_with_login(job, response)
+            )
             if current or (may_be_cached and young and status < 400):
                 self.query("UPDATE facts SET run = ? WHERE key = ?", self.run, job.key)
                 return response._replace(page=self.load_page(job.key), cached=not current)
@@ -6323,6 +6393,14 @@ class Store:
                 self.stale[job.key] = response
                 return job._replace(condition=response.condition)
         return job
+
+    def was_with_login(self, job: Job, response: Response) -> bool:
+        """A stopped run may have lost its login unnoticed, and --login gives the next a new one."""
+        if not (self.setup.options.login and job.cookie):
+            return True
+        page = self.load_page(job.key)
+        is_anonymous = page and page.kind == "html" and Trait.SIGN_OUT not in page.traits
+        return not (is_anonymous or response.location or response.status in (401, 403))
 
     def remember(self, job: Job, response: Response) -> Response:
         """Store an answer and return it, or what it confirms if it says "not modified"."""
@@ -6554,10 +6632,13 @@ class Scope:
         """Return why a URL is not requested even if a start URL leads there."""
         if self.is_excluded(url):
             return "excluded"
-        if not (is_web(url) and self.access.sends_credentials(url)):
-            return None
-        acts = looks_like_action(url, self.start_pages) and not self.matches(self.vouched, url)
-        return "action" if acts else None
+        if is_web(url) and self.access.sends_credentials(url):
+            acts = looks_like_action(url, self.start_pages)
+        else:
+            acts = "do=edit" in url and ("do", "edit") in parameters_of(
+                url
+            )  # It locks a wiki page.
+        return "action" if acts and not self.matches(self.vouched, url) else None
 
     def is_within(self, url: str) -> bool:
         return not self.within or self.is_under(self.within, url)
@@ -6597,12 +6678,18 @@ RANDOM_VALUE = r"(?=\D*\d)[\w-]{16,}"
 
 
 def family_of(url: str) -> str:
-    path = compiled(r";[^/?#]*|[?#].*").sub("", path_of(url))
-    return site_of(url) + DATE.sub("DATE", path)
+    path = DATE.sub("DATE", compiled(r";[^/?#]*|[?#].*").sub("", path_of(url)))
+    if "%3D" in url.partition("?")[2]:  # Each row of a list carries the list's query along.
+        path = compiled(r"/\d+(?=/|$)").sub("/N", path)
+    return site_of(url) + path
 
 
 def keys_of(url: str) -> frozenset[str]:
     return frozenset(key for key, _ in parameters_of(url))
+
+
+def names_item(keys: frozenset[str]) -> bool:
+    return len(keys) <= 2 and any(map(compiled(ID_KEY).search, keys))
 
 
 def link_gist(link: str, page_url: str, echoes: Collection[tuple[str, str]]) -> str:
@@ -6613,7 +6700,7 @@ def link_gist(link: str, page_url: str, echoes: Collection[tuple[str, str]]) -> 
         (key, value)
         for key, value in parameters_of(link)
         if (key, value) not in echoes
-        and not compiled("[/?]").search(value)
+        and not compiled("[/?=]").search(value)
         and (compiled(ID_KEY).search(key) or not compiled(RANDOM_VALUE).fullmatch(value))
     ]
     gist = compiled(r";[^/]*").sub("", link.partition("?")[0]) + repr(kept)
@@ -6628,6 +6715,7 @@ class Family:
         self.balance: Counter[frozenset[str]] = (
             Counter()
         )  # For each set of keys: news less repeats.
+        self.ids: set[object] = set()
         self.titles: set[str] = set()
         self.words: set[str] = set()
         self.links: set[str] = set()
@@ -6636,25 +6724,37 @@ class Family:
         self.waiting: deque[str] = deque()
         self.declined: list[str] = []
 
-    def note_page(self, url: str, title: str, links_out: Collection[str]) -> set[str]:
-        """Count a page as news or not, and return its links that only respell earlier ones."""
-        echoes = set(parameters_of(url))
-        gists = {link: link_gist(link.partition("#")[0], url, echoes) for link in links_out}
-        known = {link for link in links_out if gists[link] in self.links}
+    def note_page(self, url: str, title: str, links: Collection[str]) -> set[str]:
+        """Count a page as news or not. Return its links that may only lead to more of the same:
+        those to the family, and those that respell earlier ones.
+        """
+        keys, echoes = keys_of(url), set(parameters_of(url))
+        kin = {link for link in links if family_of(link) == self.name}
+        onward = [link for link in links if link not in kin or self.is_item(link, keys)]
+        gists = {link: link_gist(link.partition("#")[0], url, echoes) for link in onward}
+        known = {link for link in onward if gists[link] in self.links}
         self.links.update(gists.values())
-        is_news = self.note_title(title, keys_of(url)) or len(known) < len(links_out)
+        is_news = self.note_title(title, url) or len(known) < len(onward)
         self.repeats += not is_news
-        self.balance[keys_of(url)] += 1 if is_news else -1
-        return {link for link in known if is_web(link) and is_family_member(link)}
+        self.balance[keys] += 1 if is_news else -1
+        return kin | {link for link in known if is_web(link) and is_family_member(link)}
 
-    def note_title(self, title: str, keys: frozenset[str]) -> bool:
+    def is_item(self, link: str, listing_keys: frozenset[str]) -> bool:
+        """Say whether a member is to its page what /?p=7 is to /?paged=2."""
+        keys = keys_of(link.partition("#")[0])
+        return keys != listing_keys and names_item(keys) and self.balance[keys] >= 0
+
+    def note_title(self, title: str, url: str) -> bool:
         """A number tells items apart, but not months or result pages. Many filters make titles
         that only recombine old words.
         """
-        names_item = len(keys) <= 2 and any(map(compiled(ID_KEY).search, keys))
-        words = compiled(r"\w+" if names_item else r"\b[^\W\d]+\b").findall(title.lower())
+        keys = keys_of(url)
+        ids = tuple(pair for pair in parameters_of(url) if compiled(ID_KEY).search(pair[0]))
+        is_new_item = names_item(keys) and ids not in self.ids
+        words = compiled(r"\w+" if is_new_item else r"\b[^\W\d]+\b").findall(title.lower())
         is_new = " ".join(words) not in self.titles
         has_new_word = not self.words.issuperset(words)
+        self.ids.add(ids)
         self.titles.add(" ".join(words))
         self.words.update(words)
         return has_new_word or (is_new and len(keys) <= 2)
@@ -6718,6 +6818,8 @@ class Answers:
             self.room -= 1
         if isinstance(recalled, Response):
             self.responses[job.key] = recalled
+            if not recalled.cached:  # The host was answering when this run began.
+                self.scheduler.host(job.url).note_control(job, recalled)
             return recalled
         self.pending.add(job.key)
         self.scheduler.add(recalled, internal)
@@ -6814,6 +6916,7 @@ class Navigator:
         self.robots: dict[str, Robots] = {}  # By origin.
         self.robots_failure: str | None = None
         self.probes: dict[str, Chain | None] = {}  # By site.
+        self.failed_probes: list[str] = []
         self.probe_name = f"linkcheck-probe-{os.urandom(6).hex()}"
 
     def follow(self, url: str, plan: Planner, is_start: bool = False, once: bool = False) -> Chain:
@@ -6957,6 +7060,7 @@ class Navigator:
             chain = self.follow_test(probe, "probe")
             is_page = chain.response.page and not ends_at_sign_in(probe, chain)
             self.probes[site] = chain if is_page else None
+            self.failed_probes += [site] * is_trouble(chain.response)
         return self.probes[site]
 
 
@@ -7062,6 +7166,8 @@ def judge(link: str, chain: Chain, scope: Scope) -> Verdict:
         return OK
     if status == 429 or (status == 503 and response.retry_after):
         return verdict_for("rate-limit")
+    if status == 401 and signs_in(chain.end):
+        return verdict_for("login")
     if status in (401, 403, 999) and not scope.is_internal(chain.end):
         return verdict_for("refused")
     return verdict_for("status")
@@ -7288,7 +7394,8 @@ class Crawler:
                 depths[link] = depth
                 self.add(link, depth, role)
 
-    # Links that may lead on without end
+    # Links that may lead on without end. They are `held` without a visit until another page links
+    # there or their family admits them, and those that are left are skipped at the end.
 
     def hold_back(self, url: str, page: Page, depth: int, is_first_sight: bool) -> list[str]:
         """Return the links of a page that are to be checked in any case."""
@@ -7301,10 +7408,10 @@ class Crawler:
             links = [link for link in links if link not in barred]
         if not is_family_member(url):
             return links
-        name = family_of(url)
-        variants = {link for link in set(links) if family_of(link) == name}
         if is_first_sight:
-            variants |= self.family(url).note_page(url, page.title, set(links) - variants)
+            variants = self.family(url).note_page(url, page.title, set(links))
+        else:  # It was reached by a shorter route, which only makes its links less deep.
+            variants = set(links)
         self.hold(variants, depth)
         for link in links:
             if link in variants and (target := link.partition("#")[0]) in self.held:
@@ -7589,12 +7696,14 @@ class Driver:
 
     def crawl(self) -> None:
         crawler = self.crawler
-        while crawler.todo:
+        while True:
             self.work(crawler.visit)
             crawler.readmit()
             if not crawler.todo:
                 crawler.todo += crawler.too_deep
                 crawler.too_deep.clear()
+            if not crawler.todo:
+                return
 
     def confirm_network(self) -> None:
         """Answers from the cache do not show that we are online, so some are asked for anew."""
@@ -7613,7 +7722,7 @@ class Driver:
             self.last_look = chain
 
     def look_up(self, urls: list[str], follow: Callable[[str], Chain]) -> list[tuple[str, Chain]]:
-        """Follow some URLs that are no links to their ends, all at once."""
+        """Follow some URLs that are no links to their ends. Visits that wait go on meanwhile."""
         chains: dict[str, Chain] = {}
         while True:
             for url in urls:
@@ -7760,6 +7869,11 @@ class Findings:
             yield f"no page or XML sitemap to read at {first_of(unread)}"
         if prose := sum(page.kind == "prose" for page in self.pages.values()):
             yield f"{counted(prose, 'document')} read for web addresses only, not for local links"
+        is_checked = self.options.has_session and not self.options.no_login_check
+        if is_checked and not (self.driver.last_look or self.driver.stopped):
+            yield "no page showed that the login holds"
+        if failed := self.crawler.navigator.failed_probes:
+            yield f"soft 404s could not be looked for on {first_of(failed)}"
         families = sorted(self.crawler.families.values(), key=lambda family: -len(family.declined))
         if endless := [family.name for family in families if family.declined]:
             yield f"--max-variants ended {first_of(endless, 3)}"
@@ -7828,6 +7942,9 @@ def lost_login(findings: Findings, was_signed_in: bool) -> str | None:
     chains = [visit.chain for visit in findings.visits.values() if visit.chain]
     inside = [chain for chain in chains if findings.scope.is_internal(chain.end)]
     last_look = findings.driver.last_look
+    if last_look and is_trouble(last_look.response):
+        answer = last_look.response.status or last_look.response.error
+        return f"the login could not be confirmed at the end: {last_look.end} gave {answer}"
     if last_look and not has_trait(last_look, Trait.SIGN_OUT):
         sign = "it ended during the run"
     elif not chains or any(has_trait(chain, Trait.SIGN_OUT) for chain in inside):
@@ -7836,7 +7953,7 @@ def lost_login(findings: Findings, was_signed_in: bool) -> str | None:
         sign = "links ask for a login, and no page offers to sign out"
     elif any(has_trait(chain, Trait.SIGN_IN) for chain in inside):
         sign = "the pages offer to sign in, and none to sign out"
-    elif was_signed_in and any(chain.response.page for chain in inside):
+    elif was_signed_in and not all(is_trouble(chain.response) for chain in inside):
         sign = "the last complete run saw a way to sign out, and this one did not"
     else:
         return None
@@ -7879,8 +7996,8 @@ def failed_start(findings: Findings) -> str | None:
             return f"the start URL {result.url} is {result.verdict} ({result.reason})"
     if findings.options.internal != "follow":
         return None
-    starts = [chain for chain in findings.ends(Role.START) if is_web(chain.end)]
-    faults = {chain.end: start_fault(chain) for chain in starts}
+    starts = (v for v in findings.visits.values() if Role.START in v.roles and is_web(v.url))
+    faults = {visit.chain.end: start_fault(visit.chain, visit) for visit in starts if visit.chain}
     sites_read = {site_of(url) for url, fault in faults.items() if not fault}
     for url, fault in faults.items():
         if site_of(url) not in sites_read:
@@ -7888,11 +8005,12 @@ def failed_start(findings: Findings) -> str | None:
     return None
 
 
-def start_fault(chain: Chain) -> str | None:
+def start_fault(chain: Chain, visit: Visit) -> str | None:
     """Return why a start URL gave a crawl nothing to go on with."""
-    page = chain.response.page
-    if not page:
-        return None if chain.response.saved else f"gave {chain.response.status} but no page"
+    response, page = chain.response, chain.response.page
+    if not page or visit.verdict is not OK:
+        answer = "soft-404" if page else response.error or response.status
+        return None if response.saved and not page else f"gave no page ({answer})"
     if Trait.DRAWN in page.traits:
         return "has only scripts and no link to follow, and JavaScript is not run"
     return "is an empty page" if Trait.BLANK in page.traits and not page.links else None
@@ -8004,7 +8122,8 @@ class BaselineKeys:
         return relative + ("/" if path.endswith("/") else "") + mark + fragment
 
     def key_of_page(self, page: str) -> str:
-        return self.web_key(page) if is_web(page) else self.file_key(one_word(page))
+        key = self.web_key(page) if is_web(page) else self.file_key(one_word(page))
+        return key if "/" in key or "." in key else f"./{key}"
 
     def entries_of(self, result: Result) -> list[Entry]:
         """Return an entry for each source of a result that a baseline can excuse."""
@@ -8435,7 +8554,9 @@ class History:
         if self.is_complete:
             summary = summary_of(results)
             run = PastRun(self.now, summary["total"], summary["broken"], summary["unverified"])
-            self.store.finish_run(run, signed_in=bool(self.findings.driver.last_look))
+            # A run that read nothing has not seen the login go.
+            is_blind = not self.findings.pages and self.store.was_signed_in()
+            self.store.finish_run(run, signed_in=is_blind or bool(self.findings.driver.last_look))
         return Changes(sorted(fixed), self.store.past_runs()[-RUNS_KEPT:])
 
     def works_again(self, problem: Problem) -> bool:
@@ -9330,7 +9451,7 @@ def mail_trouble(error: Exception) -> str:
 
 # == Runs ==========================================================================================
 
-# A new format needs a row here, and its name in FORMAT_NAMES.
+# A new format needs a row here, its name in FORMAT_NAMES, and perhaps FORMAT_OF_EXTENSION.
 FORMATS: dict[str, Callable[[Report], Iterator[str]]] = {
     "lines": as_lines,
     "plain": as_plain,
@@ -9425,9 +9546,7 @@ class Run(contextlib.ExitStack):
         targets = Targets(typed)
         mirror = Mirror(options.mirror, options) if options.mirror else None
         tree = Tree(targets.paths, options)
-        wants_markup = (
-            options.show_source or options.address or options.state or options.has_session
-        )
+        wants_markup = options.show_source or options.address or options.state
         only_places = is_command and format_of(options) == "lines" and not (wants_markup or mirror)
         access = Access(options, targets)
         files, self.templates = start_files(tree)

@@ -479,12 +479,18 @@ ACTIONS = """
     /delete.php?id=3 /notes/12/delete /posts/my-post/delete /files/remove/a.png /deleteUser?u=ann
     /t/5/lock /cart?add=7 /x?mode=delete /index.php?r=post/delete&id=3 /p?action=edit /p?do=frob
     /p?_wpnonce=ab /p?sesskey=1 /p?csrf_token=x /p?0123456789abcdef0123456789abcdef=1
+    /user/delete/alice /delete-post/my-slug /posts/my-slug/delete-comment /delpost.php?id=3
+    /user/settings/runners
+    /item?id=3&deleteitem=1 /?mode=approve&id=3 /?f=doDelete /item/7/delete.js /delete/logo.png
     /p?action=delete_history /admin/ /blog/wp-admin/users.php /administrator/index.php
 """.split()
 READINGS = """
     /docs/install/ /api/delete.html /view.php?id=7 /blog/how-to-delete-a-file /docs/delete/
     /2024/05/delete-files/ /w?title=Delete /w?title=Tokens /w?title=A&action=history /author/admin/
     /blog/why-you-should-always-log-out /img/delete.png?v=2 /admin/site.css /list?start=20
+    /products/123/apple-watch /docs/install/?lang=en /archive?page=2 /icons/16/delete.png
+    /src/1234abcd/install.md /wiki/TracInstall?action=history /docs/config/settings
+    /delivery?id=3 /docs/account/delete-account /?mode=list
     /list?page_token=x /search?q=remove /catalog/outdoor /blog/office
 """.split()
 
@@ -832,6 +838,11 @@ def test_a_missing_sitemap_is_mentioned_and_is_no_dead_link(site):
     site["/"] = "ok"
     report = check(site / "/", sitemap=True)
     assert report.is_ok and "o sitemap at" in report.statistics()[3]
+
+
+def test_a_sitemap_and_a_depth_leave_no_link_unchecked(site):
+    site["/"] = links("/gone")
+    assert broken(check(site / "/", sitemap=True, run_once=True)) == [site / "/gone"]
 
 
 def test_a_sitemap_may_be_a_list_of_urls(site):
@@ -1758,6 +1769,7 @@ def cookie_file(value="good"):
         (reply(401), "links ask for a login"),
         (links("/w?title=Special:UserLogin"), "offer to sign in"),
         ("<form><input type=password></form>", "offer to sign in"),
+        (links("/login", "/help/log-out", "/blog/how-to-log-out"), "offer to sign in"),
         ("Members only", "the last complete run"),
     ],
 )
@@ -1779,6 +1791,8 @@ def test_a_login_that_does_not_hold_changes_no_record(site, for_strangers, sign)
         "<form action=/logout>",
         "<a href=/users/sign_out data-method=delete>",
         "<a href=#>Log out</a>",
+        "<a href data-url=/user/logout>",
+        f"<button><svg><path d='{'M' * 999}'/></svg> Sign Out </button>",
     ],
 )
 def test_any_way_to_sign_out_shows_that_a_login_holds(site, way_out):
@@ -1839,6 +1853,15 @@ def test_signing_in_through_a_form_keeps_the_state_useful_and_holds_no_secret(si
 def test_a_failed_sign_in_is_an_error(site):
     with pytest.raises(UsageError, match="check the name and the password"):
         check(site / "/", **{**serve_login_form(site), "password": "wrong"})
+
+
+def test_a_resumed_run_does_not_replay_what_a_lost_login_was_told(site):
+    login = serve_login_form(site)
+    site["/"], site["/slow"] = links("/logout", "/a", "/slow"), site.silence
+    site["/a"] = in_turn(redirect("/login", 302), reply(404))
+    assert not check(site / "/", state="s.db", max_time=0.5, **login).complete
+    site["/slow"] = "ok"
+    assert broken(check(site / "/", state="s.db", resume=True, **login)) == [site / "/a"]
 
 
 @pytest.mark.parametrize("by_redirect", [False, True])
@@ -2741,7 +2764,21 @@ def session_ids(request):
     return titled("Home", f"/x?sid={sid}", f"/y?sid={sid}", f"/z;jsessionid={sid}", "/gone")
 
 
-@pytest.mark.parametrize("endless", [shop, calendar, session_ids])
+def list_whose_rows_carry_its_query(request):
+    if not request.target.startswith("/x?") and request.target != "/x":
+        return titled(request.target.split("/")[2])
+    query = urllib.parse.quote(request.target[3:] or "a=0", safe="")
+    return shop(request) + links(*(f"/row/{n}/?filters={query}" for n in range(30)))
+
+
+def calendar_with_an_id(request):
+    month = int(query_of(request).get("month", 0))
+    return titled(f"Month {month}", f"/x?cal_id=3&month={month + 1}", "/gone")
+
+
+@pytest.mark.parametrize(
+    "endless", [shop, list_whose_rows_carry_its_query, calendar, calendar_with_an_id, session_ids]
+)
 def test_an_endless_site_ends_complete(site, endless):
     site["/"], site["/gone"], site.fallback = links("/x"), reply(404), endless
     report = crawl(site / "/", max_variants=20, max_urls=400)
@@ -2764,6 +2801,23 @@ def test_pagination_and_a_wiki_among_its_histories_are_read_to_the_end(site):
         site[f"/post?id={n}"] = "ok"
     site["/b?page=40"] = reply(404)
     assert broken(crawl(site / "/", max_variants=5)) == [site / "/b?page=40", site / "/w?id=40"]
+
+
+def test_pagination_is_read_to_the_end_where_the_posts_are_of_its_family(site):
+    site["/"] = links("/?paged=0")
+    for n in range(40):
+        site[f"/?paged={n}"] = titled(f"Blog, page {n}", f"/?paged={n + 1}", f"/?p={n}")
+        site[f"/?p={n}"] = titled(f"Post {n}")
+    assert broken(crawl(site / "/", max_variants=5)) == [site / "/?paged=40"]
+
+
+def test_resuming_while_the_site_is_down_condemns_nothing(monkeypatch):
+    monkeypatch.setattr(linkcheck, "PATIENCE", 0)
+    with Site() as site:
+        site["/"], site.fallback = links(*range(30)), [reply()]
+        check(site / "/", state="s.db", max_urls=5)
+    report = check(site / "/", state="s.db", resume=True)
+    assert (broken(report), report.exit_status) == ([], 2)
 
 
 def test_what_a_page_outside_the_family_links_to_is_always_checked(site):
@@ -2823,6 +2877,15 @@ def test_the_probe_stands_beside_the_start_and_obeys_robots(site):
 def test_a_crawl_that_had_nothing_to_read_is_incomplete(site, answer, cause):
     site["/"] = answer
     assert cause in crawl(site / "/").shortfall and check(site / "/").is_ok
+
+
+def test_a_crawl_whose_start_is_dead_is_incomplete_and_a_check_of_it_is_broken(site):
+    assert [run(site / "/", *flags).returncode for flags in (["-r"], [])] == [2, 1]
+
+
+def test_a_link_that_locks_a_wiki_page_is_held_back_without_a_login_too(site):
+    site["/"] = links("/w?id=a&do=edit")
+    assert check(site / "/").results[1].reason == "action"
 
 
 @pytest.fixture
@@ -2941,6 +3004,11 @@ def test_a_file_that_is_no_baseline_is_not_overwritten(site):
     write({"notes.txt": "three precious words"})
     with pytest.raises(UsageError, match=r"notes\.txt:1"):
         check(site / "/", write_baseline="notes.txt")
+
+
+def test_a_baseline_names_a_file_without_an_ending_so_that_it_can_be_read_back(other):
+    write({"NOTES": other / "/gone"})
+    assert check("NOTES", write_baseline="b").is_ok and check("NOTES", baseline="b").is_ok
 
 
 @pytest.mark.parametrize(
