@@ -1044,6 +1044,10 @@ def path_of(url: str) -> str:
     return url[len(origin_of(url)) :]
 
 
+def directory_of(link: str) -> str:
+    return link[: link.partition("?")[0].rfind("/") + 1]
+
+
 def under(url: str, prefix: str) -> str | None:
     """Return what follows a prefix that ends with a slash, be the URL http or https."""
     address, mark, query = url.partition("://")[2].partition("?")
@@ -1510,6 +1514,11 @@ def refresh_links(content: str) -> list[str]:
     return [match[2].partition(match[1])[0] if match[1] else match[2].rstrip()]
 
 
+def is_prompt(refresh: str) -> bool:
+    """Say whether a refresh makes its page a mere stub, and is no time-out for idle readers."""
+    return bool(re.match(r"\s*0*\d(?!\d)", refresh))
+
+
 class Element(NamedTuple):
     """What a start tag means for us."""
 
@@ -1818,7 +1827,7 @@ class LinkParser:
         self.found += [(markup.start, kind, value, written, label) for kind, value in links]
         if tag == "link" and "stylesheet" in attributes.get("rel", "").lower():
             self.links.sheets += [value for _, value in links]
-        elif tag == "meta" and is_refresh(attributes):
+        elif tag == "meta" and is_refresh(attributes) and is_prompt(attributes.get("content", "")):
             self.links.refresh = links[0][1]
 
     def take_content(self, element: Element, markup: Markup, text: str) -> None:
@@ -2917,7 +2926,7 @@ class ResolvedLinks(dict[str, str]):
 
     def __init__(self, link_of: Callable[[str, str, str], str], base: str, encoding: str) -> None:
         self.link_of, self.base, self.encoding = link_of, base, encoding
-        self.directory = base[: base.partition("?")[0].rfind("/") + 1]
+        self.directory = directory_of(base)
 
     def __missing__(self, address: str) -> str:
         """Most addresses mean the same on every page of a directory, and are resolved only once."""
@@ -2969,7 +2978,7 @@ class PreviewLinker(Linker):
         super().__init__()
         self.site_url = site_url
         same_place = origin_of(start_url) + path_of(site_url)
-        directory = start_url[: start_url.partition("?")[0].rfind("/") + 1]
+        directory = directory_of(start_url)
         self.preview = directory if under(start_url, same_place) is None else same_place
 
     def link_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
@@ -3038,7 +3047,7 @@ class PageReader:
         links = EXTRACTORS[body.kind](text, self.keeps_markup)
         for value in filter(None, refresh_links(body.refresh) if body.refresh else ()):
             links.add_at(1, 1, "meta", value, f"Refresh: {body.refresh}")
-            links.refresh = value
+            links.refresh = value if is_prompt(body.refresh) else None
         if body.robots and says_nofollow(body.robots):
             links.traits.add(Trait.NOFOLLOW)
         fingerprints: list[str] = []
@@ -3179,7 +3188,7 @@ class Tree:
         self.pretty_urls = options.pretty_urls
         self.site_url = self.parse_site_url(options.site_url) if options.site_url else None
         # Each directory that the user typed, and how. Its letter case is the user's business.
-        self.typed = {parent_of(link + "."): typed_directory(p) for link, p in self.targets.items()}
+        self.typed = {directory_of(link): typed_directory(p) for link, p in self.targets.items()}
         tops = [*self.typed, self.root or "/"]
         self.trusted = {top[: n + 1] for top in tops for n, c in enumerate(top) if c == "/"}
         self.listings: dict[str, dict[str, bool]] = {}
@@ -3219,7 +3228,7 @@ class Tree:
         return listed or None
 
     def is_ignored(self, *links: str) -> bool:
-        top = self.work_tree(parent_of(links[0] + "."))
+        top = self.work_tree(directory_of(links[0]))
         return bool(top and ask_git(top, "check-ignore", "--", *map(file_path, links)))
 
     def is_document(self, link: str) -> bool:
@@ -3350,7 +3359,7 @@ class Tree:
     def path_as_typed(self, link: str) -> str:
         """Return a path that starts as the nearest target does."""
         link = link.removesuffix(LISTING)
-        directory = parent_of(link + ".")
+        directory = directory_of(link)
         while directory and directory not in self.typed:
             directory = parent_of(directory)
         if directory:
@@ -3696,7 +3705,7 @@ class RepositoryLinker(FileLinker):
         if is_rooted and self.root:
             address, base = "." + address, self.root
         link = path_below("/", address, base)
-        work_tree = self.tree.work_tree(parent_of(base + "."))
+        work_tree = self.tree.work_tree(directory_of(base))
         top = work_tree or self.root
         if top and ".." in address and self.is_githubs_own(address, base, top):
             return Mark.UNROOTED + opaque(address)
@@ -6581,7 +6590,7 @@ class Scope:
 
     def adopt_site(self, start_url: str) -> None:
         self.sites.add(site_of(start_url))
-        directory = start_url[: start_url.partition("?")[0].rfind("/") + 1]
+        directory = directory_of(start_url)
         known = self.start_directories.setdefault(site_of(start_url), directory)
         self.start_directories[site_of(start_url)] = min(known, directory)
         self.is_internal.cache_clear()
@@ -7313,89 +7322,62 @@ class Watcher:
 class Anchors:
     """The links with a fragment. One is missing if it is used and its page does not define it."""
 
-    def __init__(self) -> None:
+    def __init__(self, crawler: Crawler) -> None:
+        self.crawler, self.scope = crawler, crawler.scope
         self.waiting: dict[str, list[str]] = {}  # The links that wait for each URL's page.
         self.pages: dict[str, Page] = {}  # By the URL that leads there.
         self.missing: dict[str, tuple[Verdict, Page]] = {}
         self.forwarded: set[tuple[str, str]] = set()  # Links, and stubs that they have passed.
 
+    def use(self, link: str, visit: Visit) -> None:
+        """Look for a link's fragment on a visit's page, now or when that is known."""
+        fragment = link.partition("#")[2]
+        if page := self.pages.get(visit.url):
+            if link not in self.missing and lacks_anchor(page, fragment):
+                self.miss(link, visit, page)
+        elif needs_target(fragment):
+            self.waiting.setdefault(visit.url, []).append(link)
+            if Role.ANCHORED not in visit.roles:
+                visit.roles = with_role(visit.roles, Role.ANCHORED)
+                if visit.depth < FAR:
+                    self.crawler.enqueue(visit)
 
-class Crawler:
-    def __init__(
-        self,
-        setup: Setup,
-        answers: Answers,
-        display: Display,
-        watcher: Watcher,
-        log: logging.Logger,
-    ) -> None:
-        self.options, self.answers, self.display = setup.options, answers, display
-        self.watcher, self.log = watcher, log
-        self.scope = Scope(setup)
-        self.navigator = Navigator(setup, self.scope, answers)
-        self.anchors = Anchors()
-        self.visits: dict[str, Visit] = {}
-        self.todo: deque[Visit] = deque()
-        self.waiting: dict[str, list[Visit]] = {}  # For the answer with each key.
-        self.too_deep: dict[Visit, None] = {}  # They wait until no shorter route can turn up.
-        self.pages: dict[str, Page] = {}  # Those whose links were taken.
-        self.page_depths: dict[str, int] = {}
-        # The least depth of each link, fragment and all, by whether an internal page has it.
-        self.link_depths: dict[bool, dict[str, int]] = {True: {}, False: {}}
-        # The links that only a family or a nofollow page has, with their depths, by URL.
-        self.held: dict[str, dict[str, int]] = {}
+    def define(self, visit: Visit, chain: Chain, page: Page) -> None:
+        if chain.fragment is None and self.scope.checks_anchors(chain.end):
+            self.pages[visit.url] = page
+            for link in self.waiting.pop(visit.url, ()):
+                if link.partition("#")[2] not in page.anchors:
+                    self.use(link, visit)
+
+    def miss(self, link: str, visit: Visit, page: Page) -> None:
+        if visit.chain and visit.chain.cached:
+            self.crawler.answers.doubt(visit.chain.cached)
+            del self.pages[visit.url]
+            self.use(link, visit)
+            self.crawler.enqueue(visit)
+        elif page.refresh and (link, visit.url) not in self.forwarded:
+            self.forwarded.add((link, visit.url))
+            if "#" not in page.refresh:  # Else the stub has a fragment of its own.
+                self.crawler.add(page.refresh, visit.depth + 1, Role.FROM_INSIDE)
+                self.use(link, self.crawler.visits[page.refresh])
+        else:
+            reason = "unbuilt" if Trait.DYNAMIC in page.traits else "anchor"
+            verdict = verdict_for("excluded" if self.scope.is_excluded(link) else reason)
+            self.missing[link] = verdict, page
+            self.crawler.announce(self.crawler.visits[link.partition("#")[0]], link, verdict)
+
+
+class Variants:
+    """The links that may lead on without end: those within a family, and those with a query on a
+    page marked nofollow. They are held, with no visit, until another page links there or their
+    family admits them. Those that are left at the end are skipped.
+    """
+
+    def __init__(self, crawler: Crawler) -> None:
+        self.crawler, self.scope = crawler, crawler.scope
+        self.held: dict[str, dict[str, int]] = {}  # For each URL, its links and their depths.
         self.families: dict[str, Family] = {}
         self.nofollow_sites: set[str] = set()  # Their start pages are marked, as on staging.
-
-    # From a link to a visit
-
-    def add(self, link: str, depth: int, role: str | None) -> None:
-        url, _, fragment = link.partition("#")
-        visit = self.visits.get(url) or self.visits.setdefault(url, Visit(url))
-        if fragment:
-            page = self.anchors.pages.get(url)
-            if not (page and fragment in page.anchors):
-                self.use_anchor(link, visit)
-        if depth < visit.depth or (role and role not in visit.roles):
-            visit.depth = min(depth, visit.depth)
-            visit.roles = with_role(visit.roles, role) if role else visit.roles
-            self.enqueue(visit)
-
-    def enqueue(self, visit: Visit) -> None:
-        if visit.depth > self.scope.deepest and Role.SHEET not in visit.roles:
-            self.too_deep[visit] = None
-        elif not visit.is_queued:
-            visit.is_queued = True
-            self.todo.append(visit)
-
-    def expand(self, url: str, page: Page, depth: int) -> None:
-        """Take the links of a page."""
-        is_first_sight = url not in self.pages
-        if is_first_sight and self.log.isEnabledFor(logging.INFO):
-            self.log.info("read %s (depth %d)", self.display.link(url), depth)
-        self.pages[url], self.page_depths[url] = page, depth
-        if page.kind in (*SITEMAP_KINDS, "text"):
-            for link in page.links:
-                self.link_depths[True][link] = 0
-                self.add(link, 0, Role.FROM_INSIDE)
-                self.add(link, 0, Role.LISTED if page.kind == "urlset" else Role.SITEMAP)
-            return
-        internal = self.scope.is_internal(url)
-        self.add_links(self.hold_back(url, page, depth + 1, is_first_sight), depth + 1, internal)
-        for links, role in (page.sheets, Role.SHEET), (page.assets, Role.ASSET):
-            for link in links:
-                if link.partition("#")[0] in self.visits:
-                    self.add(link, depth + 1, role)
-
-    def add_links(self, links: Iterable[str], depth: int, internal: bool) -> None:
-        depths, role = self.link_depths[internal], Role.FROM_INSIDE if internal else None
-        for link in links:
-            if depth < depths.get(link, FAR):
-                depths[link] = depth
-                self.add(link, depth, role)
-
-    # Links that may lead on without end. They are `held` without a visit until another page links
-    # there or their family admits them, and those that are left are skipped at the end.
 
     def hold_back(self, url: str, page: Page, depth: int, is_first_sight: bool) -> list[str]:
         """Return the links of a page that are to be checked in any case."""
@@ -7422,27 +7404,28 @@ class Crawler:
     def family(self, url: str) -> Family:
         name = family_of(url)
         if name not in self.families:
-            self.families[name] = Family(name, self.options.max_variants)
+            self.families[name] = Family(name, self.scope.options.max_variants)
         return self.families[name]
 
     def hold(self, links: Iterable[str], depth: int) -> None:
         for link in links:
             url = link.partition("#")[0]
-            if url in self.visits:
-                self.add_links([link], depth, self.scope.is_internal(url))
+            if url in self.crawler.visits:
+                self.crawler.add_links([link], depth, self.scope.is_internal(url))
             else:
                 depths = self.held.setdefault(url, {})
                 depths[link] = min(depth, depths.get(link, FAR))
 
     def release(self, url: str) -> None:
         for link, depth in self.held.pop(url, {}).items():
-            self.add_links([link], depth, self.scope.is_internal(url))
+            self.crawler.add_links([link], depth, self.scope.is_internal(url))
 
     def admit(self, family: Family) -> None:
         for url in family.admit():
-            visit = self.visits.get(url)
+            visit = self.crawler.visits.get(url)
             self.release(url)
-            if visit or self.visits[url] in self.too_deep:  # It will not make a page for this.
+            # No request starts for it now, so it takes no turn.
+            if visit or self.crawler.visits[url] in self.crawler.too_deep:
                 family.under_way.discard(url)
 
     def readmit(self) -> None:
@@ -7456,16 +7439,96 @@ class Crawler:
         declined = {url for family in self.families.values() for url in family.declined}
         offered = {url for family in self.families.values() for url in family.offered}
         for url, depths in self.held.items():
-            self.link_depths[True].update(depths)
-            if url in self.visits:
+            self.crawler.link_depths[True].update(depths)
+            if url in self.crawler.visits:
                 continue
-            visit = self.visits[url] = Visit(url)
+            visit = self.crawler.visits[url] = Visit(url)
             visit.depth = min(depths.values())
             if url in declined or url not in offered:  # Else the run stopped before its turn.
-                reason = self.scope.skip_reason(url) or (
-                    "variant" if url in declined else "nofollow"
-                )
+                why_held = "variant" if url in declined else "nofollow"
+                reason = self.scope.skip_reason(url) or why_held
                 visit.chain, visit.verdict = Chain(url, Response(error=reason)), verdict_for(reason)
+
+    def note_judged(self, url: str) -> None:
+        """Let the next member of its family have its turn."""
+        if self.held:
+            self.release(url)
+        if self.families and (family := self.families.get(family_of(url))):
+            family.under_way.discard(url)
+            self.admit(family)
+
+
+class Crawler:
+    def __init__(
+        self,
+        setup: Setup,
+        answers: Answers,
+        display: Display,
+        watcher: Watcher,
+        log: logging.Logger,
+    ) -> None:
+        self.options, self.answers, self.display = setup.options, answers, display
+        self.watcher, self.log = watcher, log
+        self.scope = Scope(setup)
+        self.navigator = Navigator(setup, self.scope, answers)
+        self.anchors = Anchors(self)
+        self.variants = Variants(self)
+        self.visits: dict[str, Visit] = {}
+        self.todo: deque[Visit] = deque()
+        self.waiting: dict[str, list[Visit]] = {}  # For the answer with each key.
+        self.too_deep: dict[Visit, None] = {}  # They wait until no shorter route can turn up.
+        self.pages: dict[str, Page] = {}  # Those whose links were taken.
+        self.page_depths: dict[str, int] = {}
+        # The least depth of each link, fragment and all, by whether an internal page has it.
+        self.link_depths: dict[bool, dict[str, int]] = {True: {}, False: {}}
+
+    # From a link to a visit
+
+    def add(self, link: str, depth: int, role: str | None) -> None:
+        url, _, fragment = link.partition("#")
+        visit = self.visits.get(url) or self.visits.setdefault(url, Visit(url))
+        if fragment:
+            page = self.anchors.pages.get(url)
+            if not (page and fragment in page.anchors):
+                self.anchors.use(link, visit)
+        if depth < visit.depth or (role and role not in visit.roles):
+            visit.depth = min(depth, visit.depth)
+            visit.roles = with_role(visit.roles, role) if role else visit.roles
+            self.enqueue(visit)
+
+    def enqueue(self, visit: Visit) -> None:
+        if visit.depth > self.scope.deepest and Role.SHEET not in visit.roles:
+            self.too_deep[visit] = None
+        elif not visit.is_queued:
+            visit.is_queued = True
+            self.todo.append(visit)
+
+    def expand(self, url: str, page: Page, depth: int) -> None:
+        """Take the links of a page."""
+        is_first_sight = url not in self.pages
+        if is_first_sight and self.log.isEnabledFor(logging.INFO):
+            self.log.info("read %s (depth %d)", self.display.link(url), depth)
+        self.pages[url], self.page_depths[url] = page, depth
+        if page.kind in (*SITEMAP_KINDS, "text"):
+            for link in page.links:
+                self.link_depths[True][link] = 0
+                self.add(link, 0, Role.FROM_INSIDE)
+                self.add(link, 0, Role.LISTED if page.kind == "urlset" else Role.SITEMAP)
+            return
+        internal = self.scope.is_internal(url)
+        certain = self.variants.hold_back(url, page, depth + 1, is_first_sight)
+        self.add_links(certain, depth + 1, internal)
+        for links, role in (page.sheets, Role.SHEET), (page.assets, Role.ASSET):
+            for link in links:
+                if link.partition("#")[0] in self.visits:
+                    self.add(link, depth + 1, role)
+
+    def add_links(self, links: Iterable[str], depth: int, internal: bool) -> None:
+        depths, role = self.link_depths[internal], Role.FROM_INSIDE if internal else None
+        for link in links:
+            if depth < depths.get(link, FAR):
+                depths[link] = depth
+                self.add(link, depth, role)
 
     # From a visit to a verdict
 
@@ -7494,7 +7557,7 @@ class Crawler:
             # Its links to itself must not lose the cookies that led to it.
             self.answers.responses.setdefault(chain.end, chain.response)
             if Trait.NOFOLLOW in page.traits:
-                self.nofollow_sites.add(site_of(chain.end))
+                self.variants.nofollow_sites.add(site_of(chain.end))
         if verdict is not OK:
             self.record(visit, chain, verdict)
 
@@ -7508,15 +7571,11 @@ class Crawler:
             return
         visit.is_queued = False
         self.record(visit, chain, verdict)
-        if self.held:
-            self.release(visit.url)
         if verdict is OK and (page := chain.response.page):
-            self.define_anchors(visit, chain, page)
+            self.anchors.define(visit, chain, page)
             if visit.depth < self.page_depths.get(chain.end, FAR) and self.expands(visit, chain):
                 self.expand(chain.end, page, visit.depth)
-        if self.families and (family := self.families.get(family_of(visit.url))):
-            family.under_way.discard(visit.url)
-            self.admit(family)
+        self.variants.note_judged(visit.url)
 
     def verdict_of(self, visit: Visit, chain: Chain) -> Verdict:
         verdict, end = judge(visit.url, chain, self.scope), chain.end
@@ -7556,45 +7615,6 @@ class Crawler:
         )
         return is_wanted and self.navigator.robots_allow(visit, chain.end)
 
-    # Anchors
-
-    def use_anchor(self, link: str, visit: Visit) -> None:
-        """Look for a link's fragment on a visit's page, now or when that is known."""
-        fragment = link.partition("#")[2]
-        if page := self.anchors.pages.get(visit.url):
-            if link not in self.anchors.missing and lacks_anchor(page, fragment):
-                self.miss_anchor(link, visit, page)
-        elif needs_target(fragment):
-            self.anchors.waiting.setdefault(visit.url, []).append(link)
-            if Role.ANCHORED not in visit.roles:
-                visit.roles = with_role(visit.roles, Role.ANCHORED)
-                if visit.depth < FAR:
-                    self.enqueue(visit)
-
-    def define_anchors(self, visit: Visit, chain: Chain, page: Page) -> None:
-        if chain.fragment is None and self.scope.checks_anchors(chain.end):
-            self.anchors.pages[visit.url] = page
-            for link in self.anchors.waiting.pop(visit.url, ()):
-                if link.partition("#")[2] not in page.anchors:
-                    self.use_anchor(link, visit)
-
-    def miss_anchor(self, link: str, visit: Visit, page: Page) -> None:
-        if visit.chain and visit.chain.cached:
-            self.answers.doubt(visit.chain.cached)
-            del self.anchors.pages[visit.url]
-            self.use_anchor(link, visit)
-            self.enqueue(visit)
-        elif page.refresh and (link, visit.url) not in self.anchors.forwarded:
-            self.anchors.forwarded.add((link, visit.url))
-            if "#" not in page.refresh:  # Else the stub has a fragment of its own.
-                self.add(page.refresh, visit.depth + 1, Role.FROM_INSIDE)
-                self.use_anchor(link, self.visits[page.refresh])
-        else:
-            reason = "unbuilt" if Trait.DYNAMIC in page.traits else "anchor"
-            verdict = verdict_for("excluded" if self.scope.is_excluded(link) else reason)
-            self.anchors.missing[link] = verdict, page
-            self.announce(self.visits[link.partition("#")[0]], link, verdict)
-
 
 # == Phases ========================================================================================
 
@@ -7616,13 +7636,13 @@ def seems_offline(outside: list[tuple[str, Response]]) -> bool:
     return len(hosts) >= 3 and all(response.error in UNREACHABLE for _, response in asked)
 
 
-def signed_in_pages(crawler: Crawler) -> list[str]:
-    """Return the pages that offer a way to sign out, the nearest first."""
-    visits = sorted(crawler.visits.values(), key=lambda visit: visit.depth)
-    chains = (visit.chain for visit in visits if visit.chain)
-    return [
-        c.end for c in chains if has_trait(c, Trait.SIGN_OUT) and crawler.scope.is_internal(c.end)
-    ]
+def signed_in_page(crawler: Crawler) -> str | None:
+    """Return the nearest internal page that offers a way to sign out."""
+    for visit in sorted(crawler.visits.values(), key=lambda visit: visit.depth):
+        chain = visit.chain
+        if chain and has_trait(chain, Trait.SIGN_OUT) and crawler.scope.is_internal(chain.end):
+            return chain.end
+    return None
 
 
 def has_trait(chain: Chain, trait: str) -> bool:
@@ -7658,7 +7678,7 @@ class Driver:
             self.stopped = str(stop)
         if self.answers.overflowed and not self.stopped:
             self.stopped = f"stopped at {self.options.max_urls:,} URLs, the --max-urls"
-        self.crawler.skip_held()
+        self.crawler.variants.skip_held()
 
     def open_starts(self) -> None:
         """The start URLs decide what is internal, so all are opened before any link is taken."""
@@ -7698,7 +7718,7 @@ class Driver:
         crawler = self.crawler
         while True:
             self.work(crawler.visit)
-            crawler.readmit()
+            crawler.variants.readmit()
             if not crawler.todo:
                 crawler.todo += crawler.too_deep
                 crawler.too_deep.clear()
@@ -7716,10 +7736,9 @@ class Driver:
 
     def confirm_login(self) -> None:
         """A login may end in mid-run without a word, so a page that showed it is asked again."""
-        signed_in = self.options.has_session and signed_in_pages(self.crawler)
-        follow = functools.partial(self.navigator.follow_test, name="login")
-        for _, chain in self.look_up(signed_in[:1] if signed_in else [], follow):
-            self.last_look = chain
+        if self.options.has_session and (url := signed_in_page(self.crawler)):
+            follow = functools.partial(self.navigator.follow_test, name="login")
+            self.last_look = dict(self.look_up([url], follow)).get(url)
 
     def look_up(self, urls: list[str], follow: Callable[[str], Chain]) -> list[tuple[str, Chain]]:
         """Follow some URLs that are no links to their ends. Visits that wait go on meanwhile."""
@@ -7874,7 +7893,9 @@ class Findings:
             yield "no page showed that the login holds"
         if failed := self.crawler.navigator.failed_probes:
             yield f"soft 404s could not be looked for on {first_of(failed)}"
-        families = sorted(self.crawler.families.values(), key=lambda family: -len(family.declined))
+        families = sorted(
+            self.crawler.variants.families.values(), key=lambda family: -len(family.declined)
+        )
         if endless := [family.name for family in families if family.declined]:
             yield f"--max-variants ended {first_of(endless, 3)}"
         yield from (f"no sitemap at {url}" for url in sorted(self.driver.missing_sitemaps))
@@ -8087,8 +8108,13 @@ class Baseline:
         current = {entry for result in results for entry in keys.entries_of(result)}
         return {entry for entry in self.entries.keys() - current if keys.was_in_sight(entry[0])}
 
-    def write(self, results: list[Result], keys: BaselineKeys) -> int:
-        """List the problems, and return how many entries there are."""
+    def advice(self, results: list[Result], keys: BaselineKeys) -> list[str]:
+        count = len(self.obsolete(results, keys))
+        phrases = "baseline entry no longer applies", "baseline entries no longer apply"
+        return [f"{counted(count, *phrases)} (--write-baseline)"] if count else []
+
+    def write(self, results: list[Result], keys: BaselineKeys) -> tuple[list[Result], str]:
+        """List the problems. Return the results, in which they fail no more, and a note."""
         obsolete = self.obsolete(results, keys)
         entries = {entry: listed for entry, listed in self.entries.items() if entry not in obsolete}
         for result in results:
@@ -8099,7 +8125,8 @@ class Baseline:
         for entry, (doubt, above, beside) in sorted(entries.items()):
             lines += [*above, " ".join([*entry, doubt]).rstrip() + beside]
         write_whole(self.path, "\n".join([*lines, *self.comments, ""]).encode())
-        return len(entries)
+        passing = [r._replace(fails=False) if keys.entries_of(r) else r for r in results]
+        return passing, f"wrote {counted(len(entries), 'entry', 'entries')} to {self.path}"
 
 
 class BaselineKeys:
@@ -9621,25 +9648,19 @@ class Run(contextlib.ExitStack):
         if self.new_baseline and shortfall:
             notes.append("the baseline was not written")
         elif self.new_baseline:
-            keys = BaselineKeys(findings)
-            count = counted(self.new_baseline.write(results, keys), "entry", "entries")
-            notes.append(f"wrote {count} to {self.new_baseline.path}")
-            results = [r._replace(fails=False) if keys.entries_of(r) else r for r in results]
+            results, note = self.new_baseline.write(results, BaselineKeys(findings))
+            notes.append(note)
         if self.baseline:
             keys = BaselineKeys(findings)
-            if not shortfall and (obsolete := self.baseline.obsolete(results, keys)):
-                phrases = "baseline entry no longer applies", "baseline entries no longer apply"
-                notes.append(f"{counted(len(obsolete), *phrases)} (--write-baseline)")
+            notes += [] if shortfall else self.baseline.advice(results, keys)
             results = [self.baseline.excuse(result, keys) for result in results]
         if with_hints:
-            hinter = Hinter(findings)
-            results = list(map(hinter.with_hint, results))
-        changes = None
-        if store:
-            self.history = History(store, findings, is_complete=not shortfall)
-            results = list(map(self.history.dated, results))
-            changes = self.history.changes(results)
-        return Report(findings, results, shortfall, notes, changes)
+            results = list(map(Hinter(findings).with_hint, results))
+        if not store:
+            return Report(findings, results, shortfall, notes, None)
+        self.history = History(store, findings, is_complete=not shortfall)
+        results = list(map(self.history.dated, results))
+        return Report(findings, results, shortfall, notes, self.history.changes(results))
 
     def deliver(self, report: Report) -> list[str]:
         """Write and mail the report if it is due, and say where it went."""

@@ -1279,6 +1279,16 @@ def test_a_redirects_file_and_a_redirect_stub_are_followed():
     }
 
 
+def test_a_page_that_refreshes_only_after_minutes_is_no_stub():
+    write(
+        {
+            "a.html": '<meta http-equiv=refresh content="900;b.html">' + links("#x"),
+            "b.html": "<p id=x>",
+        }
+    )
+    assert broken(check("a.html")) == ["a.html#x"]
+
+
 def test_a_site_built_for_a_sub_path():
     write({"s/index.html": links("/proj/a.html", "/proj/"), "s/a.html": ""})
     assert "with --site-url https://HOST/proj/" in check("s").pages["s/proj/a.html"].hint
