@@ -431,7 +431,7 @@ class Options:
     insecure: bool = access("", "do not verify certificates", switch)
 
     root: str | None = local("DIR", "the directory that / means")
-    site_url: str | None = local("URL", "where the root is published; links to it stay on disk")
+    site_url: str | None = local("URL", "where it is published; links to that are checked here")
     pretty_urls: bool = local("", "about may mean about.html", switch)
 
     format: str | None = reports(
@@ -744,6 +744,7 @@ class Job(NamedTuple):
     survey: bool = False  # Look at what the page says, too, and not only at its links.
     method: str = "GET"
     save: bool = False
+    stand_in: Sequence[str] = ()  # The fingerprints of a page that must not replace a saved one.
     cookie: str = ""
     condition: tuple[str, str] | None = None  # The header that asks "only if changed".
     body: bytes | None = None
@@ -1314,10 +1315,6 @@ class Targets:
         if not self.links and not self.paths:
             raise UsageError("nothing to check: give a URL, a file or a directory")
 
-    @property
-    def names(self) -> list[str]:
-        return [*self.links, *self.paths]
-
     def add_path(self, path: str) -> None:
         if not os.path.exists(path):
             raise UsageError(f"{path}: no such file or directory")
@@ -1535,7 +1532,7 @@ def is_refresh(attributes: dict[str, str]) -> bool:
 
 def link_attributes(tag: str, attributes: dict[str, str]) -> Sequence[str]:
     """Return the names of the attributes in which a browser would find URLs to load or offer."""
-    method = attributes.get("data-method") or attributes.get("data-turbo-method") or "get"
+    method = attributes.get("data-method") or attributes.get("data-turbo-method", "")
     if tag in TAGS_WITH_BACKGROUND:
         return ("background",)
     if tag == "meta":
@@ -1547,7 +1544,8 @@ def link_attributes(tag: str, attributes: dict[str, str]) -> Sequence[str]:
         relations = attributes.get("rel", "").lower().split()
         has_links = not (relations and NO_LINK_RELATIONS.issuperset(relations))
     else:
-        has_links = method.lower() == "get"  # A script sends any other as a form.
+        # A script sends such a link as a form, and a server may take a GET for that.
+        has_links = method.lower() not in ("post", "put", "patch", "delete")
     return LINK_ATTRIBUTES.get(tag, ()) if has_links else ()
 
 
@@ -2865,11 +2863,11 @@ def survey_of(markup: str, links: Links, url: str) -> tuple[list[str], list[str]
     prominent = " ".join([links.title or "", *headings, words if len(words) < 500 else ""])
     onward = (trim(value) for tag, value in zip(links.tags, links.values) if tag in LEADING_TAGS)
     leads_on = any(site_of(resolve(v, url)) == site_of(url) for v in onward if v[:1] not in "#")
+    # A shell for scripts may say "Loading", or at more length that it needs them.
+    is_bare = len(words) < (200 if {"a", "img"}.isdisjoint(links.tags) else 20)
     traits = {
         Trait.BLANK: not words,
-        Trait.DRAWN: Trait.SCRIPT in links.traits
-        and len(words) < 200
-        and not (leads_on or links.refresh),
+        Trait.DRAWN: Trait.SCRIPT in links.traits and is_bare and not (leads_on or links.refresh),
         Trait.ERROR: compiled(SAYS_ERROR).search(without_echo(prominent, url)),
     }
     whole = " ".join([links.title or "", words, *links.values])
@@ -3048,7 +3046,8 @@ class PageReader:
         for value in filter(None, refresh_links(body.refresh) if body.refresh else ()):
             links.add_at(1, 1, "meta", value, f"Refresh: {body.refresh}")
             links.refresh = value if is_prompt(body.refresh) else None
-        if body.robots and says_nofollow(body.robots):
+        is_for_all = not compiled(r"(?i)[\w-]*bot[\w-]*\s*:").match(body.robots)
+        if is_for_all and says_nofollow(body.robots):
             links.traits.add(Trait.NOFOLLOW)
         fingerprints: list[str] = []
         if job.survey:
@@ -4300,10 +4299,10 @@ ONLINE_ATTRIBUTES = "integrity", "crossorigin"
 class Converter:
     """Makes a mirror's pages lead to its files, and to the live site for what was not saved."""
 
-    def __init__(self, mirror: Mirror, ends: Mapping[str, str]) -> None:
+    def __init__(self, mirror: Mirror, ends: Mapping[str, str], linker: Linker) -> None:
         self.mirror = mirror
         self.ends = ends  # Where each URL's redirects end, with any fragment of their own.
-        self.linker = Linker()
+        self.linker = linker
         self.saved_as = functools.cache(self.find_saved)
         self.address_from = functools.lru_cache(maxsize=1 << 16)(self.address_of)
 
@@ -4314,17 +4313,19 @@ class Converter:
                 return "/".join(browsable_path(url, kind) if kind else mirror_path(url)), kind
         return None, None
 
-    def run(self) -> None:
+    def run(self, is_complete: bool) -> None:
+        """An incomplete run knows too few redirects to improve on pages that are converted."""
         targets = {url: self.saved_as(end.partition("#")[0]) for url, end in self.ends.items()}
         stamp = digest(repr(sorted(item for item in targets.items() if item[1][0])))
         has_stamp = os.path.exists(self.mirror.stamp)
-        names_hold = has_stamp and read_text(self.mirror.stamp, "mirror") == stamp
+        is_same = has_stamp and read_text(self.mirror.stamp, "mirror") == stamp
+        names_hold = is_same or (has_stamp and not is_complete)
         with self.mirror.failing():
             for url in {end.partition("#")[0] for end in self.ends.values()}:
                 path, kind = self.saved_as(url)
                 if path and kind:
                     self.update(url, path, kind, names_hold)
-        write_whole(self.mirror.stamp, stamp.encode())
+        write_whole(self.mirror.stamp, stamp.encode() if is_complete else b"")
 
     def update(self, url: str, path: str, kind: str, names_hold: bool) -> None:
         original = long_path(self.mirror.directory, *ORIGINALS, path)
@@ -4361,7 +4362,7 @@ class Converter:
 def without_online_attributes(text: str) -> str:
     edits = []
     for name, start, end, *_ in Scanner().markup_in(text):
-        if name in ("base", "link", "script", "img"):
+        if name == "base" or (name and any(each in text[start:end] for each in ONLINE_ATTRIBUTES)):
             edit = functools.partial(
                 unless_named, ("href",) if name == "base" else ONLINE_ATTRIBUTES
             )
@@ -5160,6 +5161,12 @@ class Setup(NamedTuple):
     keeps_markup: bool  # The tags and texts of links are most of a crawl's memory.
 
 
+def web_linker(setup: Setup) -> Linker:
+    if setup.tree.site_url and not setup.tree.targets:
+        return PreviewLinker(setup.tree.site_url, setup.start_urls[0])
+    return Linker()
+
+
 def body_kind(job: Job, content_type: str) -> tuple[str | None, int]:
     """Return how a body would be read, and the level from which that is wanted."""
     if job.read == READ_TEXT:
@@ -5224,7 +5231,7 @@ def body_of(reply: HttpResponse, patient: bool, archive: bool) -> Iterator[bytes
 
 def is_challenge(reply: HttpResponse) -> bool:
     """Say whether an answer is a test for browsers, which says nothing about the link."""
-    if reply.status not in (202, 405, 503):
+    if reply.status not in (202, 403, 405, 429, 503):
         return False
     if any(map(reply.field, CHALLENGE_HEADERS)):
         return True
@@ -5240,9 +5247,7 @@ class Fetcher:
     def __init__(self, setup: Setup) -> None:
         self.options, self.mirror = setup.options, setup.mirror
         self.reader = PageReader(setup.options, setup.keeps_markup)
-        self.linker = Linker()
-        if setup.tree.site_url and not setup.tree.targets:
-            self.linker = PreviewLinker(setup.tree.site_url, setup.start_urls[0])
+        self.linker = web_linker(setup)
         self.files = FileServer(setup.tree, self.reader)
         self.headers_for = functools.cache(setup.access.headers_for)
         self.pool = PoolingHandler(setup.access, affordable(max(64, setup.options.threads)))
@@ -5330,7 +5335,8 @@ class Fetcher:
         if wanted:
             said = content_type, reply.field("refresh"), reply.field("x-robots-tag")
             page = self.reader.read(Body(wanted, chunks, *said), job, self.linker)
-        if not (job.save and self.mirror):
+        is_stand_in = page and job.stand_in and not set(job.stand_in).isdisjoint(page.fingerprints)
+        if is_stand_in or not (job.save and self.mirror):
             return page, None
         return page, self.mirror.save(job.url, kind, content_type, self.unless_aborted(chunks))
 
@@ -6999,11 +7005,13 @@ class Navigator:
         if not may_read and (internal or Role.FROM_INSIDE not in visit.roles):
             return "robots"
         read = self.read_level(visit, url) if may_read else READ_NOTHING
-        survey = is_start or (internal and self.catch_all(url) is not None)
+        probe = self.catch_all(url) if internal and not is_start else None
+        survey = is_start or probe is not None
         read = max(read, READ_PAGE) if survey else read
         save = bool(self.mirror) and (is_start or (internal and scope.is_within(url)))
         method = "HEAD" if self.options.method == "head" and not (read or save) else "GET"
-        return Job(url, url, read, survey, method, save)
+        page = probe.response.page if probe and not probe.redirects else None
+        return Job(url, url, read, survey, method, save, page.fingerprints if page else ())
 
     def read_level(self, visit: Visit, url: str) -> int:
         roles = visit.roles
@@ -7167,7 +7175,9 @@ def judge(link: str, chain: Chain, scope: Scope) -> Verdict:
     is_fault = error not in (None, "redirect-loop") and is_trouble(response)
     if chain.redirects and status < 404 and not is_fault and ends_at_sign_in(link, chain):
         return verdict_for("login")
-    if status >= 400 and scope.access.options_for(origin_of(chain.end)).accepts(status):
+    if (status >= 400 or error == "refused") and scope.access.options_for(
+        origin_of(chain.end)
+    ).accepts(status):
         return OK
     if error:
         return verdict_for(error)
@@ -8503,6 +8513,8 @@ class Report:
             yield f"{count} {verdict} ({reason}: {remedy})"
         if timeouts := sum(result.reason == "timeout" for result in self.problems):
             yield f"{timeouts} timed out after {self.options.timeout:g} s (--timeout)"
+        if self.orphans:
+            yield f"{counted(len(self.orphans), 'page')} in the sitemap that nothing links to"
         if self.orphans and self.findings.has_blind_spots:
             yield "the orphans may be linked from pages that could not be read"
         yield from self.notes
@@ -8650,8 +8662,8 @@ def place(source: Source) -> str:
     return f"{source.page}:{source.line}:{source.column}"
 
 
-def more_places(result: Result) -> str:
-    rest = len(result.sources) - FEW_PLACES
+def more_places(result: Result, shown: int = FEW_PLACES) -> str:
+    rest = len(result.sources) - shown
     return f"and {counted(rest, 'more place')}" if rest > 0 else ""
 
 
@@ -8727,6 +8739,8 @@ def plain_lines(result: Result, most_places: int) -> Iterator[str]:
         yield f"      {place(source)}" + (f'  "{source.text}"' if source.text else "")
         if source.html:
             yield f"          {source.html}"
+    if most_places and (more := more_places(result, most_places)):
+        yield f"      {more}"
 
 
 def as_plain(report: Report) -> Iterator[str]:
@@ -8783,7 +8797,8 @@ def as_csv(report: Report) -> Iterator[str]:
         cells = [*map(cell, (r.url, r.verdict, r.reason, r.status, final, r.hint, new, r.since))]
         places: Sequence[Sequence[object]] = r.sources or [[""] * len(Source._fields)]
         writer.writerows([*cells, *map(cell, source)] for source in places)
-    writer.writerows([cell(url), "fixed", *[""] * 12] for url in url_lists(report).get("Fixed", ()))
+    blanks = [""] * (len(columns) + len(Source._fields) - 2)
+    writer.writerows([cell(url), "fixed", *blanks] for url in url_lists(report).get("Fixed", ()))
     yield rows.getvalue().removesuffix("\n")
 
 
@@ -9304,6 +9319,9 @@ def dashboard(report: Report, counts: dict[str, int]) -> str:
 
 def advice_for(result: Result) -> str:
     """Return, as HTML, what a result means and what to do about it."""
+    if result.moved_to and result.redirects and not result.fix:
+        where = hyperlink(result.redirects[-1].url)
+        return f"This now leads to {where}, so the page itself may be gone. {LOOK}"
     if result.moved_to:
         return f"This has moved for good. Use {hyperlink(result.moved_to)} instead."
     told = (
@@ -9394,6 +9412,7 @@ def mail_lines(report: Report) -> Iterator[str]:
         "New": news_of(report),
         "Fixed": report.fixed or [],
         "Problems" if report.fixed is None else "As before": older,
+        "Orphan pages": report.orphans or [],
     }
     if report.shortfall:
         yield from [f"Incomplete: {report.shortfall}.", ""]
@@ -9691,7 +9710,8 @@ def finish_mirror(mirror: Mirror, findings: Findings, shortfall: Shortfall | Non
     if mirror.converts and not findings.crawler.watcher.interrupted:
         chains = ((url, visit.chain) for url, visit in findings.visits.items() if is_web(url))
         ends = {url: c.end + f"#{c.fragment}" * bool(c.fragment) for url, c in chains if c}
-        Converter(mirror, {url: end for url, end in ends.items() if is_web(end)}).run()
+        on_web = {url: end for url, end in ends.items() if is_web(end)}
+        Converter(mirror, on_web, web_linker(driver.setup)).run(is_complete=not shortfall)
 
 
 Target = Union[str, "os.PathLike[str]"]

@@ -522,7 +522,7 @@ def test_a_request_with_credentials_is_no_action(site, login):
 
 def test_a_link_that_stands_for_another_method_is_never_requested(site):
     site["/"] = '<a href=/1 data-method="delete"><a data-turbo-method=post href=/2>'
-    site["/"] = site.routes["/"] + "<a href=/3 data-method=GET>"
+    site["/"] = site.routes["/"] + "<a href=/3 data-method=modal>"
     assert broken(check(site / "/")) == [site / "/3"]
 
 
@@ -676,6 +676,11 @@ def test_both_tiers_in_any_chunks_equal_the_second_alone(seed):
         assert vars(parse_in_chunks(pick, markup)[0]) == vars(slow.close())
         count += len(slow.links.values)
     assert count > 30
+
+
+def test_a_links_text_may_come_in_a_later_chunk():
+    markup = f'<a href="x">{"word " * 50}</a>' * 100
+    assert parse_in_chunks(random.Random(1), markup)[0].texts == ["word " * 50] * 100
 
 
 def test_html_parser_reads_each_distinct_tag_that_is_not_plain(monkeypatch):
@@ -1465,6 +1470,9 @@ def test_a_converted_mirror_browses_from_disk_and_stays_incremental(site, other)
     site.log.clear()
     assert live_links() == {other / "/"}
     assert {r.target for r in site.log if "if-none-match" not in r.headers} == {"/late", "/old"}
+    before = mirrored(site)["index.html"].read_bytes()
+    check(site / "/", mirror="m", convert_links=True, max_urls=1)
+    assert mirrored(site)["index.html"].read_bytes() == before
     texts = [
         p.read_text("utf-8-sig") for name, p in mirrored(site).items() if name.endswith(".html")
     ]
@@ -2874,6 +2882,20 @@ def test_the_probe_stands_beside_the_start_and_obeys_robots(site):
     site["/robots.txt"] = reply(200, "User-agent: *\nDisallow: /d/link", "text/plain")
     check(site / "/d/a", robots=True)
     assert [r.target[:19] for r in site.log if "probe" in r.target] == ["/d/linkcheck-probe-"]
+
+
+def test_a_soft_404_does_not_replace_a_mirrored_page(site):
+    site.catches_all, site.fallback = True, titled("Not found")
+    site["/"], site["/a.html"] = links("/a.html"), in_turn("precious", site.fallback)
+    assert [check(site / "/", mirror="m").is_ok for _ in range(2)] == [True, False]
+    assert mirrored(site)["a.html"].read_text() == "precious"
+
+
+def test_a_small_page_with_a_script_is_a_page(site):
+    site["/"] = (
+        "<h1>Ann's teapots</h1>Write to " + links("mailto:a@b.test") + "<script>x()</script>"
+    )
+    assert crawl(site / "/").is_ok
 
 
 @pytest.mark.parametrize(
