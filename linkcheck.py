@@ -79,6 +79,7 @@ import base64
 import bisect
 import codecs
 import contextlib
+import copy
 import enum
 import errno
 import functools
@@ -2845,6 +2846,8 @@ def looks_like_html(head: bytes) -> bool:
 
 # == Surveys =======================================================================================
 
+ADDRESS_ATTRIBUTE = r"""(?i)\s(?:href|(?:form)?action|data-url|hx-post)=["']?([^\s"'<>]+)"""
+CONTROL_LABEL = r"(?i)>([^<>]{2,200})(?:</(?:span|b|i)>\s*){0,2}</(?:a|button)>"
 LEADING_TAGS = "a", "area", "frame", "iframe"
 SAYS_ERROR = (
     r"(?i)\b(?:404|410|error|oops|not.?found|no such|no longer (?:exists|available)|introuvable"
@@ -2891,22 +2894,37 @@ def without_echo(text: str, url: str) -> str:
 def login_traits(markup: str, url: str) -> set[str]:
     """Say whether a page offers a way to sign out or in: by a link, a form or a button."""
     markup = compiled(r"(?is)<script\b.*?(?:</script|$)|<!--.*?(?:-->|$)").sub("", markup)
-    addresses = compiled(r"""(?i)(?:href|action|data-url|hx-post)=["']?([^\s"'<>]+)""").findall
-    labels = compiled(r"(?i)>([^<>]{2,200})(?:</(?:span|b|i)>\s*){0,2}</(?:a|button)>").findall
-    own = {
-        resolve(unescape_attribute(each).partition("#")[0], url) for each in set(addresses(markup))
-    }
-    traits = {address_trait(link) for link in own if site_of(link) == site_of(url) and link != url}
-    traits.update(map(label_trait, set(labels(markup))))
+    traits = set()
+    for written in filter(mentions_login, set(compiled(ADDRESS_ATTRIBUTE).findall(markup))):
+        link = resolve(unescape_attribute(written).partition("#")[0], url)
+        if site_of(link) == site_of(url) and link != url:
+            traits.add(address_trait(link))
+    for label in compiled(CONTROL_LABEL).finditer(markup):
+        if mentions_login(label[1]) and not labels_article(markup, label):
+            traits.add(label_trait(label[1]))
     return traits - {""}
 
 
 @functools.lru_cache(maxsize=4096)
+def mentions_login(text: str) -> bool:
+    return bool(compiled(f"{SIGN_OUT}|{SIGN_IN}").search(" ".join(words_of(unquote(text)))))
+
+
+def labels_article(markup: str, label: re.Match[str]) -> bool:
+    """Say whether a link that reads "Log out" leads to a page about that."""
+    opening = markup.rfind("<a ", max(0, label.start() - 5000), label.start())
+    href = compiled(ADDRESS_ATTRIBUTE).search(markup, opening, label.start())
+    if label[0].lower().endswith("button>") or opening < 0 or not href:
+        return False
+    address = unescape_attribute(href[1])
+    names_page = any(key in TEXT_KEYS for key, _ in parameters_of(address))
+    return names_page or not MANUAL_FOLDERS.isdisjoint(segments_of(address))
+
+
 def address_trait(url: str) -> str:
     return Trait.SIGN_OUT if offers_sign_out(url) else Trait.SIGN_IN if signs_in(url) else ""
 
 
-@functools.lru_cache(maxsize=4096)
 def label_trait(label: str) -> str:
     words = " ".join(words_of(unescape_attribute(label)))
     if compiled(SIGN_OUT).fullmatch(words):
@@ -3041,7 +3059,9 @@ class PageReader:
     def read_page(
         self, body: Body, text: Iterable[str], job: Job, linker: Linker, codec: str
     ) -> Page:
-        text = list(text) if job.survey or self.options.has_session else text
+        has_cookie = job.cookie or "Cookie" in dict(self.options.header)
+        shows_login = self.options.has_session and (has_cookie or job.survey)
+        text = list(text) if job.survey or shows_login else text
         links = EXTRACTORS[body.kind](text, self.keeps_markup)
         for value in filter(None, refresh_links(body.refresh) if body.refresh else ()):
             links.add_at(1, 1, "meta", value, f"Refresh: {body.refresh}")
@@ -3053,7 +3073,7 @@ class PageReader:
         if job.survey:
             traits, fingerprints = survey_of("".join(text), links, job.url)
             links.traits.update(traits)
-        if self.options.has_session and is_web(job.url):
+        if shows_login:
             links.traits.update(login_traits("".join(text), job.url))
         if self.options.types:
             links.keep_tags(self.options.types)
@@ -4329,11 +4349,11 @@ class Converter:
 
     def update(self, url: str, path: str, kind: str, names_hold: bool) -> None:
         original = long_path(self.mirror.directory, *ORIGINALS, path)
-        copy = long_path(self.mirror.directory, path)
-        is_converted = names_hold and os.path.exists(copy)
+        browsable = long_path(self.mirror.directory, path)
+        is_converted = names_hold and os.path.exists(browsable)
         if not (is_converted and os.path.getmtime(original) < os.path.getmtime(self.mirror.stamp)):
             text = self.converted(read_text(original, "mirrored file"), url, path, kind)
-            self.mirror.write(copy, [text.encode("utf-8-sig")])
+            self.mirror.write(browsable, [text.encode("utf-8-sig")])
 
     def converted(self, text: str, url: str, path: str, kind: str) -> str:
         links = EXTRACTORS[kind]([text], False)
@@ -9399,7 +9419,7 @@ def as_html(report: Report, most_sound_rows: int | None = None) -> Iterator[str]
 
 # == E-mail ========================================================================================
 
-MOST_IN_MAIL = 25  # Links in each list of the message itself.
+MOST_IN_MAIL = 25  # Links in each list of the message, and places for each link in its page.
 SMTP_TIMEOUT = 60
 IMPLICIT_TLS_PORT = 465
 
@@ -9428,6 +9448,24 @@ def mail_lines(report: Report) -> Iterator[str]:
     yield from report.statistics()
 
 
+def abridged(report: Report) -> Report:
+    """Return a report small enough to mail: one place on each page, and only so many pages."""
+
+    def shortened(result: Result) -> Result:
+        firsts = {source.page: source for source in reversed(result.sources)}
+        kept = sorted(firsts.values())[:MOST_IN_MAIL]
+        said = [result.detail] if result.detail else []
+        if len(kept) < len(result.sources):
+            said.append(f"{len(kept)} of {len(result.sources)} places shown")
+        return result._replace(own_sources=kept, detail="; ".join(said))
+
+    brief = copy.copy(report)
+    report.with_sources([result for result in report.results if result.moved_to])
+    brief.results = [shortened(r) if r.is_problem or r.moved_to else r for r in report.results]
+    brief.problems = [result for result in brief.results if result.needs_attention]
+    return brief
+
+
 def subject_of(report: Report) -> str:
     counts = {"new": len(news_of(report)), "fixed": len(report.fixed or ())}
     news = ", ".join(f"{count} {word}" for word, count in counts.items() if count)
@@ -9449,7 +9487,7 @@ def compose(report: Report) -> EmailMessage:
     message.set_content(text, cte="quoted-printable")
     markup = f'<pre style="white-space:pre-wrap;font:14px sans-serif">{html.escape(text)}</pre>'
     message.add_alternative(markup, subtype="html", cte="quoted-printable")
-    page = "\n".join(as_html(report, most_sound_rows=0))
+    page = "\n".join(as_html(abridged(report), most_sound_rows=0))
     message.add_attachment(page, subtype="html", filename="links.html", cte="quoted-printable")
     return message
 

@@ -1788,6 +1788,7 @@ def cookie_file(value="good"):
         (links("/w?title=Special:UserLogin"), "offer to sign in"),
         ("<form><input type=password></form>", "offer to sign in"),
         (links("/login", "/help/log-out", "/blog/how-to-log-out"), "offer to sign in"),
+        (links("/login") + "<a href='/w?id=howto:logout'>logout</a>", "offer to sign in"),
         ("Members only", "the last complete run"),
     ],
 )
@@ -3318,6 +3319,16 @@ def test_the_greeting_is_a_full_name_or_an_address(site, mail, monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "laptop")
     check(site / "/", **mail.options)
     assert mail.commands[0].lower() == "ehlo [127.0.0.1]"
+
+
+def test_mail_stays_small_however_many_places_a_link_has(mail):
+    write({f"s/{n}.html": links("gone") * 9 for n in range(300)})
+    check("s", **mail.options)
+    (message,) = mail.messages
+    assert (
+        len(bytes(message)) < 25_000
+        and "25 of 2700 places" in next(message.iter_attachments()).get_content()
+    )
 
 
 def test_undelivered_mail_is_printed_and_its_news_stays_new(site, mail):
