@@ -5951,10 +5951,10 @@ class Host:
             return bool(has_job) and not self.in_flight and self.state is not State.GIVEN_UP
         if not self.queue or self.in_flight >= int(self.window.size):
             return False
-        if self.doubles_tries and self.queue[0].key not in self.doubled:
+        if self.in_flight and self.doubles_tries and self.queue[0].key not in self.doubled:
             silences = self.failures if self.last_failure.error == "timeout" else 0
-            has_room = self.in_flight < max(1, self.window.first // 2)
-            return has_room and silences + self.in_flight < MOST_SILENCES
+            has_room = self.in_flight - len(self.doubled) < max(1, self.window.first // 2)
+            return has_room and silences + self.in_flight < MOST_SILENCES - 1  # It takes two.
         return True
 
     def take_batch(self) -> Batch:
@@ -6165,9 +6165,11 @@ class Scheduler:
         self.capacity = affordable(access.options.threads)
         self.in_flight = 0
         self.hosts: dict[str, Host] = {}
-        # Hosts take turns. One that has yet to answer gets a second only if no other wants one.
+        # Hosts take turns. Those that have yet to answer may be silent, so beyond one request each
+        # they share a quarter of the capacity, and what no other host wants.
         self.first_turns: OrderedDict[Host, None] = OrderedDict()
         self.spare_turns: OrderedDict[Host, None] = OrderedDict()
+        self.spare_batches: set[Batch] = set()
         self.timers: list[tuple[float, int, Host, Batch | None]] = []
         self.alarms: dict[Host, float] = {}
         self.order = itertools.count()
@@ -6209,7 +6211,7 @@ class Scheduler:
             if slow_batch:
                 host.double(slow_batch)
             self.wake(host)
-        while self.in_flight < self.capacity and (turns := self.first_turns or self.spare_turns):
+        while self.in_flight < self.capacity and (turns := self.next_turns()):
             host, _ = turns.popitem(last=False)
             if not host.wants_turn:
                 continue
@@ -6219,8 +6221,16 @@ class Scheduler:
                 self.alarms[host] = host.due
                 self.set_timer(host.due, host)
 
+    def next_turns(self) -> OrderedDict[Host, None]:
+        if self.spare_turns and len(self.spare_batches) < self.capacity // 4:
+            return self.spare_turns
+        return self.first_turns or self.spare_turns
+
     def take_batch(self, host: Host) -> Batch:
+        is_spare = host.in_flight and not host.control
         batch = host.take_batch()
+        if is_spare:
+            self.spare_batches.add(batch)
         self.in_flight += 1
         is_first_try = host.doubled.isdisjoint(batch.jobs)
         if host.doubles_tries and host.options.timeout and is_first_try:
@@ -6239,6 +6249,7 @@ class Scheduler:
         if progress.finished:
             host.in_flight -= 1
             self.in_flight -= 1
+            self.spare_batches.discard(batch)
             fitting = batch.size * BATCH_SECONDS / (time.monotonic() - batch.started + 1e-4)
             host.batch_size = max(1, min(int(fitting), 4 * batch.size, LARGEST_BATCH))
         host.settle()

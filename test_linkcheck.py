@@ -2108,6 +2108,13 @@ def test_a_silent_host_costs_about_one_timeout(monkeypatch, count):
     assert set(answers.values()) <= {"timeout", "host-down"}
 
 
+def test_silent_hosts_hold_up_no_others_and_still_overlap_their_tries(monkeypatch):
+    silent = [url for n in range(4) for url in numbered(9, f"silent{n}.test")]
+    server = lambda url, now: SILENT if "silent" in url else OK  # noqa: E731
+    answers, starts = simulate(monkeypatch, silent + numbered(400), server, threads=40)
+    assert max(when for when, _ in starts) < 6 and list(answers.values()).count(200) == 400
+
+
 @pytest.mark.parametrize("count", [1, 20])
 def test_a_url_that_stalls_once_gets_its_second_chance(monkeypatch, count):
     asked = Counter()
