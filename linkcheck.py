@@ -2013,7 +2013,8 @@ class BlockFinder:
         if not goes_on:
             if self.lines:
                 self.close()
-            self.kind, self.start = "text" if has_words else "", self.offset
+            self.kind = "text" if has_words else ""
+            self.start = self.offset
         if has_words:
             self.lines.append(blanks + line[len(blanks) :] if blanks else line)
 
@@ -2054,7 +2055,8 @@ class BlockFinder:
         if not (is_indenting or is_component or holds_markdown or is_jsx):
             return False
         self.close()
-        self.kind, self.start = "text", self.offset
+        self.kind = "text"
+        self.start = self.offset
         self.lines.append(line)
         if is_indenting and len(self.containers) < DEEPEST_NESTING:
             self.containers += (4,)
@@ -2108,7 +2110,9 @@ class BlockFinder:
             return
         if kind != "text" or self.kind != "text":
             self.close()
-            self.kind, self.closer, self.start = kind, closer, self.offset
+            self.kind = kind
+            self.closer = closer
+            self.start = self.offset
         if kind == "text":
             self.lines.append(line)
         elif kind == "html":
@@ -2132,7 +2136,8 @@ class BlockFinder:
     def close(self, paragraph_as: str = "text") -> bool:
         """End the open block, and say whether it held anything but definitions."""
         kind, text = self.kind, "\n".join(self.lines)
-        self.kind, self.lines = "", []
+        self.kind = ""
+        self.lines = []
         start = self.take_definitions(text) if kind == "text" and "]:" in text else 0
         kind = paragraph_as if kind == "text" else kind
         if start < len(text) and (kind != "text" or may_link(text) or self.dialect.is_source):
@@ -2239,7 +2244,9 @@ class InlineFinder:
     """Finds the links and the HTML in one block, and the words that a reader sees."""
 
     def __init__(self, text: str, offset: int, definitions: dict[str, Definition]) -> None:
-        self.text, self.offset, self.definitions = text, offset, definitions
+        self.text = text
+        self.offset = offset
+        self.definitions = definitions
         self.links: list[Found] = []
         self.addresses: dict[int, tuple[int, int]] = {}
         self.tags: list[tuple[int, int]] = []
@@ -2941,7 +2948,9 @@ class ResolvedLinks(dict[str, str]):
     """The link that each address means on one page."""
 
     def __init__(self, link_of: Callable[[str, str, str], str], base: str, encoding: str) -> None:
-        self.link_of, self.base, self.encoding = link_of, base, encoding
+        self.link_of = link_of
+        self.base = base
+        self.encoding = encoding
         self.directory = directory_of(base)
 
     def __missing__(self, address: str) -> str:
@@ -3038,7 +3047,8 @@ class PageReader:
     """Turns bodies into Pages."""
 
     def __init__(self, options: Options, keeps_markup: bool = True) -> None:
-        self.options, self.keeps_markup = options, keeps_markup
+        self.options = options
+        self.keeps_markup = keeps_markup
 
     def read(self, body: Body, job: Job, linker: Linker) -> Page | None:
         """None means that the body turned out not to be of its kind."""
@@ -3479,7 +3489,9 @@ class Project:
     """The sources of one generated site."""
 
     def __init__(self, tree: Tree, home: str, settings: str, generator: Generator) -> None:
-        self.tree, self.home, self.generator = tree, home, generator
+        self.tree = tree
+        self.home = home
+        self.generator = generator
         moved = self.folders(re.findall(SETTING % generator.setting, settings)[:1])
         self.content = moved or self.folders(generator.content.split())
         self.static = self.folders(generator.static.split()) if self.content else []
@@ -3656,7 +3668,8 @@ class FileLinker(Linker):
 
     def __init__(self, tree: Tree, root: str | None) -> None:
         super().__init__()
-        self.tree, self.root = tree, root
+        self.tree = tree
+        self.root = root
         self.published = root  # What --site-url stands for.
 
     def base_of(self, url: str, href: str | None) -> str:
@@ -3824,7 +3837,8 @@ class FileServer:
     """Answers Jobs from the disk."""
 
     def __init__(self, tree: Tree, reader: PageReader) -> None:
-        self.tree, self.reader = tree, reader
+        self.tree = tree
+        self.reader = reader
         self.projects = Projects(tree)
         self.site_linker = functools.cache(functools.partial(FileLinker, tree))
         self.repository_linker = functools.cache(functools.partial(RepositoryLinker, tree))
@@ -4533,7 +4547,8 @@ class Access:
     """Knows what each origin is sent. Secrets go only to the origins that the user named."""
 
     def __init__(self, options: Options, targets: Targets) -> None:
-        self.options, self.logins = options, targets.logins
+        self.options = options
+        self.logins = targets.logins
         self.start_origins = set(map(origin_of, targets.links))
         self.login_url = parse_login_url(options.login) if options.login else None
         self.start_schemes = {link.partition(":")[0] for link in targets.links}
@@ -4789,7 +4804,8 @@ class TimedSocket(io.RawIOBase):
     """A socket, as far as http.client uses one, on which every wait has the deadline."""
 
     def __init__(self, raw: socket.socket, deadline: Deadline) -> None:
-        self.raw, self.deadline = raw, deadline
+        self.raw = raw
+        self.deadline = deadline
 
     def timed(self) -> socket.socket:
         left = self.deadline.left()
@@ -4841,7 +4857,8 @@ class HttpResponse(http.client.HTTPResponse):
         self.chunked = "chunked" in self.listed("transfer-encoding")
         self.chunk_left = None
         if self.is_bodiless or self.status in (204, 304):
-            self.chunked, self.length = False, 0
+            self.chunked = False
+            self.length = 0
         else:
             self.length = None if self.chunked else self.declared_length()
         wishes = self.listed("connection")
@@ -4853,7 +4870,8 @@ class HttpResponse(http.client.HTTPResponse):
         start = STATUS_LINE.match(line)
         if not start:
             raise http.client.BadStatusLine("") if line else ConnectionResetError
-        self.status, self.fields = int(start[2]), {}
+        self.status = int(start[2])
+        self.fields = {}
         values = [""]
         while line not in (b"\r\n", b"\n"):
             self.room -= len(line)
@@ -5015,7 +5033,9 @@ class Connection(http.client.HTTPConnection):
     def __init__(self, origin: str, proxy: Proxy | None, dialer: Dialer) -> None:
         host, port = endpoint_of(proxy.url if proxy else origin + "/")
         super().__init__(host, int(port))
-        self.origin, self.proxy, self.dialer = origin, proxy, dialer
+        self.origin = origin
+        self.proxy = proxy
+        self.dialer = dialer
         self.timed_socket: TimedSocket | None = None
         self.idle_since = 0.0
 
@@ -5265,7 +5285,8 @@ class Fetcher:
     """Answers Jobs, from any number of threads."""
 
     def __init__(self, setup: Setup) -> None:
-        self.options, self.mirror = setup.options, setup.mirror
+        self.options = setup.options
+        self.mirror = setup.mirror
         self.reader = PageReader(setup.options, setup.keeps_markup)
         self.linker = web_linker(setup)
         self.files = FileServer(setup.tree, self.reader)
@@ -5425,7 +5446,8 @@ class SignIn:
     """Puts a session's cookies into the jar, or raises UsageError."""
 
     def __init__(self, setup: Setup, login_url: str) -> None:
-        self.options, self.access = setup.options, setup.access
+        self.options = setup.options
+        self.access = setup.access
         self.login_url = login_url
         self.fetcher = Fetcher(setup)
 
@@ -5510,7 +5532,8 @@ class Threads:
     is_ready = True
 
     def __init__(self, setup: Setup, send: Callable[[Progress | BaseException], None]) -> None:
-        self.fetcher, self.send = Fetcher(setup), send
+        self.fetcher = Fetcher(setup)
+        self.send = send
         self.for_web = ThreadPoolExecutor(setup.options.threads, "linkcheck")
         self.for_files = ThreadPoolExecutor(1, "linkcheck")  # More would only fight for the GIL.
         self.batches: dict[int, tuple[deque[Job], deque[tuple[str, Response]]]] = {}
@@ -5641,9 +5664,11 @@ class Helper:
         command = [sys.executable, "-S", globals().get("__file__", ""), HELPER_FLAG]
         process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
         assert process.stdin and process.stdout
-        self.orders, self.answers = process.stdin, process.stdout
+        self.orders = process.stdin
+        self.answers = process.stdout
         self.pid = process.pid
-        self.kill, self.reap = process.kill, process.wait
+        self.kill = process.kill
+        self.reap = process.wait
         send_message(self.orders, setup)
 
     def listen(self, send: Callable[[Any], None]) -> None:
@@ -5858,7 +5883,8 @@ class Window:
     def measure(self, timing: Timing) -> None:
         """A connection's first answer is slow, so those count only while there are no others."""
         if timing.is_reused and not self.has_reused:
-            self.has_reused, self.samples = True, 0
+            self.has_reused = True
+            self.samples = 0
         if timing.is_reused == self.has_reused:
             self.samples += 1
             self.latency += (timing.latency - self.latency) / min(self.samples, 8)
@@ -5910,7 +5936,8 @@ class Host:
     """
 
     def __init__(self, options: Options, finished: deque[tuple[Job, Response]]) -> None:
-        self.options, self.finished = options, finished
+        self.options = options
+        self.finished = finished
         self.state = State.SERVING
         self.changed = 0.0  # When the state last did.
         self.window = Window(options.per_host or OUTSIDE_WINDOW)
@@ -6056,7 +6083,8 @@ class Host:
 
     def take_control(self, response: Response | None) -> None:
         if response and self.is_failure(response):
-            self.last_failure, self.is_to_blame = response, True
+            self.last_failure = response
+            self.is_to_blame = True
             self.wait(min(response.retry_after, LONGEST_PAUSE))
             self.handle_refusal()
         elif response:
@@ -6071,9 +6099,11 @@ class Host:
             if self.down_since is not None and self.last_failure.status in REFUSALS:
                 self.is_limiter = True
                 self.widen_gap(1.4)
-            self.failures, self.down_since = 0, None
+            self.failures = 0
+            self.down_since = None
         if state := TRANSITIONS.get((self.state, event)):
-            self.state, self.changed = state, time.monotonic()
+            self.state = state
+            self.changed = time.monotonic()
 
     def widen_gap(self, factor: float) -> None:
         self.gap = min(max(factor * self.gap, SHORTEST_GAP), LONGEST_GAP)
@@ -6318,8 +6348,11 @@ class Store:
             import sqlite3
         except ImportError:
             raise UsageError("--state and --mirror need a Python with the sqlite3 module") from None
-        self.path, self.setup, self.targets = path, setup, targets
-        self.json, self.sqlite_error = json, sqlite3.Error
+        self.path = path
+        self.setup = setup
+        self.targets = targets
+        self.json = json
+        self.sqlite_error = sqlite3.Error
         self.stale: dict[str, Response] = {}  # Waiting to hear whether they still hold.
         self.asked_as = functools.cache(self.describe_asking)
         self.slow_digest = functools.cache(self.stretch)
@@ -6612,7 +6645,8 @@ class Scope:
 
     def __init__(self, setup: Setup) -> None:
         options = self.options = setup.options
-        self.tree, self.access = setup.tree, setup.access
+        self.tree = setup.tree
+        self.access = setup.access
         self.display = Display(setup.tree, ())
         self.start_pages = {re.split("[?#]", url)[0] for url in setup.start_urls}
         self.start_directories: dict[str, str] = {}  # By site.
@@ -6838,7 +6872,8 @@ class Answers:
     """The answer to each job so far, from this run or from the store."""
 
     def __init__(self, setup: Setup, store: Store | None) -> None:
-        self.options, self.store = setup.options, store
+        self.options = setup.options
+        self.store = store
         self.scheduler = Scheduler(setup.access)
         self.responses: dict[str, Response] = {}
         self.pending: set[str] = set()
@@ -6957,8 +6992,11 @@ Planner = Callable[[str], Union[Job, str]]
 
 class Navigator:
     def __init__(self, setup: Setup, scope: Scope, answers: Answers) -> None:
-        self.options, self.cookies, self.mirror = setup.options, setup.access.cookies, setup.mirror
-        self.scope, self.answers = scope, answers
+        self.options = setup.options
+        self.cookies = setup.access.cookies
+        self.mirror = setup.mirror
+        self.scope = scope
+        self.answers = answers
         self.robots: dict[str, Robots] = {}  # By origin.
         self.robots_failure: str | None = None
         self.probes: dict[str, Chain | None] = {}  # By site.
@@ -7364,7 +7402,8 @@ class Anchors:
     """The links with a fragment. One is missing if it is used and its page does not define it."""
 
     def __init__(self, crawler: Crawler) -> None:
-        self.crawler, self.scope = crawler, crawler.scope
+        self.crawler = crawler
+        self.scope = crawler.scope
         self.waiting: dict[str, list[str]] = {}  # The links that wait for each URL's page.
         self.pages: dict[str, Page] = {}  # By the URL that leads there.
         self.missing: dict[str, tuple[Verdict, Page]] = {}
@@ -7415,7 +7454,8 @@ class Variants:
     """
 
     def __init__(self, crawler: Crawler) -> None:
-        self.crawler, self.scope = crawler, crawler.scope
+        self.crawler = crawler
+        self.scope = crawler.scope
         self.held: dict[str, dict[str, int]] = {}  # For each URL, its links and their depths.
         self.families: dict[str, Family] = {}
         self.nofollow_sites: set[str] = set()  # Their start pages are marked, as on staging.
@@ -7508,8 +7548,11 @@ class Crawler:
         watcher: Watcher,
         log: logging.Logger,
     ) -> None:
-        self.options, self.answers, self.display = setup.options, answers, display
-        self.watcher, self.log = watcher, log
+        self.options = setup.options
+        self.answers = answers
+        self.display = display
+        self.watcher = watcher
+        self.log = log
         self.scope = Scope(setup)
         self.navigator = Navigator(setup, self.scope, answers)
         self.anchors = Anchors(self)
@@ -7549,7 +7592,8 @@ class Crawler:
         is_first_sight = url not in self.pages
         if is_first_sight and self.log.isEnabledFor(logging.INFO):
             self.log.info("read %s (depth %d)", self.display.link(url), depth)
-        self.pages[url], self.page_depths[url] = page, depth
+        self.pages[url] = page
+        self.page_depths[url] = depth
         if page.kind in (*SITEMAP_KINDS, "text"):
             for link in page.links:
                 self.link_depths[True][link] = 0
@@ -7698,9 +7742,12 @@ class Driver:
     """Runs the phases of a crawl, each until nothing waits."""
 
     def __init__(self, setup: Setup, crawler: Crawler, workers: WorkerPool) -> None:
-        self.setup, self.options = setup, setup.options
-        self.crawler, self.workers = crawler, workers
-        self.answers, self.navigator = crawler.answers, crawler.navigator
+        self.setup = setup
+        self.options = setup.options
+        self.crawler = crawler
+        self.workers = workers
+        self.answers = crawler.answers
+        self.navigator = crawler.navigator
         self.began = self.last_tick = time.monotonic()
         self.stopped: str | None = None
         self.missing_sitemaps: list[str] = []
@@ -7838,7 +7885,8 @@ class Places:
     """Finds the occurrences of links. Each call of `prepare` is one pass over all the pages."""
 
     def __init__(self, crawler: Crawler) -> None:
-        self.pages, self.display = crawler.pages, crawler.display
+        self.pages = crawler.pages
+        self.display = crawler.display
         self.link_depths = crawler.link_depths.values()
         self.every_link = crawler.visits
         self.found: dict[str, list[Source]] = {}
@@ -7875,8 +7923,11 @@ class Findings:
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         crawler = self.crawler = driver.crawler
-        self.options, self.scope, self.display = crawler.options, crawler.scope, crawler.display
-        self.visits, self.pages = crawler.visits, crawler.pages
+        self.options = crawler.options
+        self.scope = crawler.scope
+        self.display = crawler.display
+        self.visits = crawler.visits
+        self.pages = crawler.pages
         self.tree = driver.setup.tree
         self.places = Places(crawler)
         self.results = sorted(self.judge_all(), key=lambda result: result.url)
@@ -8305,7 +8356,9 @@ class Hinter:
     """Names what a dead link probably meant, from what is known to be alive."""
 
     def __init__(self, findings: Findings) -> None:
-        self.findings, self.tree, self.display = findings, findings.tree, findings.display
+        self.findings = findings
+        self.tree = findings.tree
+        self.display = findings.display
         self.speller = functools.cache(Speller)
         self.dead = {result.link for result in findings.results if result.verdict == "broken"}
 
@@ -8581,7 +8634,9 @@ class History:
     """Compares a run's results with the problems that earlier runs have reported."""
 
     def __init__(self, store: Store, findings: Findings, is_complete: bool) -> None:
-        self.store, self.findings, self.is_complete = store, findings, is_complete
+        self.store = store
+        self.findings = findings
+        self.is_complete = is_complete
         options = findings.options
         settings = [getattr(options, name) for name in REACH_OPTIONS]
         patterns = [list(map(as_text, given)) for given in (options.exclude, options.include)]
@@ -8934,7 +8989,8 @@ class Patcher:
     """Writes the fixes of a report into copies of its files."""
 
     def __init__(self, report: Report) -> None:
-        self.tree, self.pages = report.findings.tree, report.findings.pages
+        self.tree = report.findings.tree
+        self.pages = report.findings.pages
         self.fixes = {result.link: result.fix for result in report.results if result.fix}
         self.files = FileServer(self.tree, PageReader(report.options))
 
@@ -9637,7 +9693,8 @@ class Run(contextlib.ExitStack):
 
     def __init__(self, typed: Iterable[str], options: Options, is_command: bool = False) -> None:
         super().__init__()
-        self.options, self.is_command = options, is_command
+        self.options = options
+        self.is_command = is_command
         targets = Targets(typed)
         mirror = Mirror(options.mirror, options) if options.mirror else None
         tree = Tree(targets.paths, options)
@@ -9941,7 +9998,9 @@ class Presenter(Watcher):
     """Shows a run to the user of the command."""
 
     def __init__(self, run: Run, terminal: Terminal) -> None:
-        self.run, self.options, self.terminal = run, run.options, terminal
+        self.run = run
+        self.options = run.options
+        self.terminal = terminal
         self.is_sent_elsewhere = bool(self.options.output or self.options.address)
         self.prints_lines = format_of(self.options) == "lines" and not self.is_sent_elsewhere
         self.wants_sound_links = self.options.report_type == "all"
@@ -9964,7 +10023,8 @@ class Presenter(Watcher):
         if time.monotonic() < self.signalled_at + SAME_SIGNAL:
             return
         is_first = not self.interrupted
-        self.interrupted, self.signal = True, number
+        self.interrupted = True
+        self.signal = number
         self.signalled_at = time.monotonic()
         if self.is_mailing or not is_first:
             raise KeyboardInterrupt
