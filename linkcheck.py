@@ -158,9 +158,9 @@ def decoded(chunks: Iterable[bytes], codec: str | None) -> Iterator[str]:
     yield decoder.decode(b"", True)
 
 
-def text_of(data: bytes) -> str:
+def text_of(data: bytes, codec: str | None = None) -> str:
     mark = byte_order_mark(data)
-    return "".join(decoded([data[len(mark) :]], BYTE_ORDER_MARKS.get(mark)))
+    return "".join(decoded([data[len(mark) :]], BYTE_ORDER_MARKS.get(mark, codec)))
 
 
 def printable(text: str) -> str:
@@ -1716,11 +1716,11 @@ def raw_text_end(tag: str, text: str, start: int) -> int:
     return end.start() if end else len(text)
 
 
-def elements_in(text: str) -> Iterator[tuple[Markup, Element]]:
+def elements_in(text: str) -> Iterator[Element]:
     """Yield every finished tag of a document, with its attributes."""
     for markup in Scanner().markup_in(text):
         if markup.name and markup.end <= len(text):
-            yield markup, element_of(text[markup.start : markup.end])
+            yield element_of(text[markup.start : markup.end])
 
 
 class LinkParser:
@@ -1858,7 +1858,7 @@ def visible_text(markup: str) -> str:
 @functools.lru_cache(maxsize=4096)
 def link_text(markup: str) -> str:
     """Return a link's words, or else its image's description."""
-    descriptions = (element.attributes.get("alt") for _, element in elements_in(markup))
+    descriptions = (element.attributes.get("alt") for element in elements_in(markup))
     text = visible_text(markup) or next(filter(None, descriptions), "")
     return printable(" ".join(text.split()))[:200]
 
@@ -3557,7 +3557,7 @@ class Project:
         return [top + r[1:] if r.startswith("/") else parent_of(file) + r for r in routes]
 
     def roots_for(self, page: str) -> list[str]:
-        """Any folder above a page may be the root, as for a language or a version."""
+        """A page's top folder in the content may be a root, as for a language or a version."""
         top = next(filter(page.startswith, self.content), page)
         above = [page[: n + 1] for n in range(len(top), len(page)) if page[n] == "/"]
         return [*self.content, *self.static, *above[:1], *map(parent_of, self.content)]
@@ -3699,10 +3699,10 @@ class FileLinker(Linker):
 
     def link_of_path(self, address: str, base: str) -> str:
         """On a host, `..` stops at the root."""
-        is_rooted = address.startswith(("/", "\\"))
-        top = self.root if self.root and (is_rooted or base.startswith(self.root)) else "/"
         if is_file(base) and base.endswith("/") and PLAIN_PATH.fullmatch(address):
             return base + address
+        is_rooted = address.startswith(("/", "\\"))
+        top = self.root if self.root and (is_rooted or base.startswith(self.root)) else "/"
         link = path_below(top, address, unmarked(base))
         return Mark.UNROOTED + link if mark_of(base) or (is_rooted and not self.root) else link
 
@@ -4277,8 +4277,7 @@ class Mirror:
         if self.converts and kind and kind in PAGE_KINDS:
             # No header tells a browser the charset of a file, but a byte order mark does.
             data = b"".join(chunks)
-            codec = charset_of(data[:CHUNK], content_type, kind)
-            text = "".join(decoded([data.removeprefix(byte_order_mark(data))], codec))
+            text = text_of(data, charset_of(data[:CHUNK], content_type, kind))
             chunks = [text.encode("utf-8-sig", "replace")]
         top = self.staging if self.stages else self.directory
         return self.write(long_path(top, *self.names_for(url, kind)), chunks)
@@ -5425,7 +5424,7 @@ def control_type(control: Element) -> str:
 def login_form(text: str) -> LoginForm | None:
     """Return the first form with one password field. One with two is for signing up."""
     forms = [LoginForm({}, [])]
-    for _, element in elements_in(text):
+    for element in elements_in(text):
         if element.tag in ("form", "/form"):
             forms.append(LoginForm(element.attributes, []))
         elif element.tag in ("input", "button") and "disabled" not in element.attributes:
@@ -6714,10 +6713,8 @@ class Scope:
             return "excluded"
         if is_web(url) and self.access.sends_credentials(url):
             acts = looks_like_action(url, self.start_pages)
-        else:
-            acts = "do=edit" in url and ("do", "edit") in parameters_of(
-                url
-            )  # It locks a wiki page.
+        else:  # Opening a wiki's editor locks the page, even without a login.
+            acts = "do=edit" in url and ("do", "edit") in parameters_of(url)
         return "action" if acts and not self.matches(self.vouched, url) else None
 
     def is_within(self, url: str) -> bool:
@@ -6792,9 +6789,8 @@ class Family:
         self.name = name
         self.most_repeats = most_repeats
         self.repeats = 0  # Pages that were no news.
-        self.balance: Counter[frozenset[str]] = (
-            Counter()
-        )  # For each set of keys: news less repeats.
+        # For each set of keys: news less repeats.
+        self.balance: Counter[frozenset[str]] = Counter()
         self.ids: set[object] = set()
         self.titles: set[str] = set()
         self.words: set[str] = set()
@@ -7244,9 +7240,8 @@ def judge(link: str, chain: Chain, scope: Scope) -> Verdict:
     is_fault = error not in (None, "redirect-loop") and is_trouble(response)
     if chain.redirects and status < 404 and not is_fault and ends_at_sign_in(link, chain):
         return verdict_for("login")
-    if (status >= 400 or error == "refused") and scope.access.options_for(
-        origin_of(chain.end)
-    ).accepts(status):
+    is_rejected = status >= 400 or error == "refused"
+    if is_rejected and scope.access.options_for(origin_of(chain.end)).accepts(status):
         return OK
     if error:
         return verdict_for(error)
@@ -7478,8 +7473,9 @@ class Variants:
         self.hold(variants, depth)
         for link in links:
             if link in variants and (target := link.partition("#")[0]) in self.held:
-                self.family(target).offer(target)
-                self.admit(self.family(target))
+                family = self.family(target)
+                family.offer(target)
+                self.admit(family)
         return [link for link in links if link not in variants]
 
     def family(self, url: str) -> Family:
@@ -8316,7 +8312,8 @@ def is_typo(name: str, other: str) -> bool:
 
 def kinship(name: str) -> str:
     """Return what a typo leaves alone. Page 12 is no typo for page 13."""
-    return spelling(name)[:1] + compiled(r"\D+").sub("", spelling(name))
+    spelled = spelling(name)
+    return spelled[:1] + compiled(r"\D+").sub("", spelled)
 
 
 class Speller:
@@ -8452,10 +8449,9 @@ class Hinter:
             for other in self.namesakes.get(name_of(link), [])[:100]
             if other.endswith("/" + path)
         )
-        for found in filter(self.tree.serves, [below] if below else [parent_of(root) + path]):
-            return (
-                f"{self.display.link(found)}, with --root {self.display.link(found[: -len(path)])}"
-            )
+        if self.tree.serves(found := below or parent_of(root) + path):
+            better_root = self.display.link(found[: -len(path)])
+            return f"{self.display.link(found)}, with --root {better_root}"
         prefix = self.lost_prefix
         if (
             prefix
@@ -9004,7 +9000,7 @@ class Patcher:
         kind, linker = self.files.reading_of(file)
         mark, codec = byte_order_mark(data), charset_of(data[:CHUNK], "", kind or "")
         body, encoding = data[len(mark) :], codec or "utf-8"
-        text = "".join(decoded([body], codec))
+        text = text_of(data, codec)
         links = EXTRACTORS[kind or ""]([text], False)
 
         def link_of(value: str) -> str:
@@ -9441,7 +9437,8 @@ def review_row(result: Result, list_name: str) -> str:
     data = "".join(f' data-{name}="{html.escape(fact)}"' for name, fact in facts.items() if fact)
     mark = "<mark>New</mark>" if result.new else ""
     parts = [f"<p>{mark}<b>{result.label}</b> {hyperlink(result.url)}</p>"]
-    parts += [f'<p class="dim">{advice}</p>' for advice in [advice_for(result)] if advice]
+    if advice := advice_for(result):
+        parts += [f'<p class="dim">{advice}</p>']
     places = [review_place(s, is_complete) for s in (sources if is_complete else sources[:1])]
     parts += ["<ul>", *places[:FEW_PLACES], "</ul>"] if places else []
     if rest := "".join(places[FEW_PLACES:]):
