@@ -2318,10 +2318,24 @@ def test_stopping_anywhere_and_resuming_equals_an_unbroken_run(site, seed):
     assert len(site.log) == requests
 
 
+def committed_urls():
+    """The URLs that s.db would hold after a kill now. The run locks it, so a copy is read.
+
+    New rows reach the file before their commit is over. The journal is copied last, so that it
+    takes those back.
+    """
+    with contextlib.suppress(OSError, sqlite3.DatabaseError):
+        for suffix in "", "-journal":
+            shutil.copy(f"s.db{suffix}", f"copy.db{suffix}")
+        with contextlib.closing(sqlite3.connect("copy.db")) as database:
+            return [url for (url,) in database.execute("SELECT key FROM facts")]
+    return []
+
+
 def test_a_killed_run_resumes(site):
     site["/"], site["/a"], site["/b"] = links("/a"), links("/b", "/#no"), site.silence
     process = start(site / "/", "-r", "--state", "s.db", "--timeout", 0)
-    wait_until(lambda: site.hits("/b") and b"/#no" in Path("s.db").read_bytes())
+    wait_until(lambda: site.hits("/b") and site / "/a" in committed_urls())
     with pytest.raises(UsageError, match="in use by another run"):
         check(site / "/", state="s.db")
     process.kill()
@@ -2381,7 +2395,7 @@ def test_a_cached_redirect_fails_no_run(site, other):
 def test_the_state_is_committed_while_a_request_stalls(site):
     site["/"], site["/silent"] = links("/silent"), site.silence
     with start(site / "/", "--state", "s.db", "--timeout", 0) as process:
-        wait_until(lambda: site.hits("/silent") and b"/silent" in Path("s.db").read_bytes())
+        wait_until(lambda: site.hits("/silent") and committed_urls())
         process.kill()
     with contextlib.closing(sqlite3.connect("s.db")) as database:
         assert database.execute("SELECT key FROM facts").fetchall() == [(site / "/",)]
