@@ -1897,7 +1897,7 @@ TITLE = "|".join(
     rf"\{first}[^{first}{last}\\]*(?:\\[\s\S][^{first}{last}\\]*){{0,999}}\{last}"
     for first, last in ('""', "''", "()")
 )
-PLAIN_LINK = r"\[([^\[\]`<\\$:]{0,300})\]\(([^\0- ()<\\&]{0,600})\)"
+PLAIN_LINK = r"\[([^\[\]`<\\$]{0,300}|`[^\[\]`]{1,298}`)\]\(([^\0- ()<\\;]{0,600})\)"
 LINK_TAIL = rf"(?:\s+(?:{TITLE}))?\s*\)"
 IMAGE = "\ufffc"  # Stands for one among a heading's words, and keeps the space beside it.
 SPACE_IN_PLACEHOLDER = "\ue000"  # A real one would end the address that a template fills in.
@@ -2174,8 +2174,8 @@ def line_effect(
     return trial.containers, len(trial.lines) > 1, "".join(trial.lines[-1:])[:-1]
 
 
-def may_link(text: str) -> bool:
-    return "[" in text or "<" in text or "://" in text or "www." in text
+def may_link(text: str, opener: str = "[") -> bool:
+    return opener in text or "<" in text or "://" in text or "www." in text
 
 
 def blank_marks(line: str, marks: str) -> str:
@@ -2243,9 +2243,10 @@ class Bracket(NamedTuple):
 class InlineFinder:
     """Finds the links and the HTML in one block, and the words that a reader sees."""
 
-    def __init__(self, text: str, offset: int, definitions: dict[str, Definition]) -> None:
-        self.text = text
-        self.offset = offset
+    def __init__(self, block: Block, definitions: dict[str, Definition]) -> None:
+        text = self.text = block.text
+        self.offset = block.offset
+        self.is_heading = block.kind == "heading"  # Only then do its words matter.
         self.definitions = definitions
         self.links: list[Found] = []
         self.addresses: dict[int, tuple[int, int]] = {}
@@ -2312,17 +2313,16 @@ class InlineFinder:
         return end
 
     def take_opener(self, start: int, end: int) -> int:
-        if plain := compiled(PLAIN_LINK).match(self.text, start):  # As the long way would find.
-            self.last_link = start
-            self.words.append(plain[1])
-            self.addresses[self.offset + start] = (
-                self.offset + plain.start(2),
-                self.offset + plain.end(2),
-            )
-            self.links.append((self.offset + start, "a", plain[2], plain[0], plain[1]))
-            return plain.end()
-        self.brackets.append(Bracket(start, end - start == 2, len(self.links), len(self.words)))
-        return end
+        plain = not self.is_heading and compiled(PLAIN_LINK).match(self.text, start)
+        if not plain:
+            self.brackets.append(Bracket(start, end - start == 2, len(self.links), len(self.words)))
+            return end
+        # This is what take_closer would find, for most links.
+        offset = self.offset
+        self.last_link = start
+        self.addresses[offset + start] = offset + plain.start(2), offset + plain.end(2)
+        self.links.append((offset + start, "a", plain[2], plain[0], plain[1]))
+        return plain.end()
 
     def take_closer(self, start: int, end: int) -> int:
         if not self.brackets:
@@ -2440,10 +2440,12 @@ def markdown_links(text: str, dialect: Dialect = GITHUB) -> Links:
     links = parser.links
     found: list[Found] = []
     slugs = []
-    for kind, offset, content in document.blocks:
+    opener = "[" if document.definitions else "]("  # Most brackets are only punctuation.
+    for block in document.blocks:
+        kind, offset, content = block
         tags = [(0, len(content))] if kind == "html" else []
-        if kind == "heading" or (kind == "text" and may_link(content)):
-            inline = InlineFinder(content, offset, document.definitions)
+        if kind == "heading" or (kind == "text" and may_link(content, opener)):
+            inline = InlineFinder(block, document.definitions)
             found += inline.links
             links.addresses.update(inline.addresses)
             tags = [(start, end) for start, end in inline.tags if "=" in content[start:end]]
@@ -2773,23 +2775,22 @@ def web_codec(label: str) -> str | None:
     return name if re.fullmatch(WEB_CODECS, name) else None
 
 
-def meta_attributes(head: str, end: int) -> Iterator[dict[str, str]]:
-    """Yield those of each <meta> that starts before `end`, outside comments and scripts."""
+def meta_attributes(head: str) -> Iterator[dict[str, str]]:
+    """Yield those of each <meta> outside comments and scripts."""
     position = 0
-    while found := compiled(r"(?i)<(?:meta|script|!--)").search(head, position, max(0, end)):
+    while found := compiled(r"<(?ai:meta|script|!--)").search(head, position):
         markup = Scanner().markup_at(head, found.start())
-        if markup.name == "meta":
+        if markup.name == "meta" and markup.end <= len(head):
             yield element_of(head[markup.start : markup.end]).attributes
         position = markup.content_end
 
 
 def declared_labels(data: bytes, kind: str) -> Iterator[str]:
-    end = data.lower().rfind(b"charset") if kind == "html" else -1  # No need to scan further.
-    head = data[: end + 1000].decode("latin-1")
+    head = data.decode("latin-1")
     if kind == "css":
         yield from re.findall(r'^@charset "([-\w:.]{1,40})";', head[:60])
     elif kind in ("html", "xhtml"):
-        for attributes in meta_attributes(head, end):
+        for attributes in meta_attributes(head) if kind == "html" else ():
             if "charset" in attributes:
                 yield from CHARSET.findall(f"charset={attributes['charset']}")
             elif attributes.get("http-equiv", "").lower() == "content-type":
@@ -3709,7 +3710,7 @@ class FileLinker(Linker):
     def rooted(self, values: list[str], links: list[str]) -> list[str]:
         if "\n/" not in "\n".join(["", *values]):  # A quick way to see that there are none.
             return []
-        return list({link for value, link in zip(values, links) if value[:1] == link[0] == "/"})
+        return list({link for value, link in zip(values, links) if value[:1] == "/" == link[0]})
 
 
 def path_below(top: str, address: str, base: str) -> str:
@@ -8127,10 +8128,10 @@ def start_fault(chain: Chain, visit: Visit) -> str | None:
 
 def abandoned_host(findings: Findings) -> str | None:
     for visit in findings.visits.values():
-        if visit.chain and visit.verdict and findings.scope.is_internal(visit.chain.end):
-            reason = visit.verdict.reason or ""
-            if visit.chain.response.abandoned or reason == "host-down":
-                return f"gave up on {site_of(visit.chain.end)} ({reason}: {REASONS[reason].remedy})"
+        chain, reason = visit.chain, visit.verdict and visit.verdict.reason
+        is_given_up = chain and (chain.response.abandoned or reason == "host-down")
+        if chain and reason and is_given_up and findings.scope.is_internal(chain.end):
+            return f"gave up on {site_of(chain.end)} ({reason}: {REASONS[reason].remedy})"
     return None
 
 

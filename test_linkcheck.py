@@ -791,18 +791,8 @@ def test_every_markdown_link_is_placed_at_its_start():
 
 
 def test_plain_lines_and_links_are_read_as_the_long_way_reads_them(monkeypatch):
-    pieces = [
-        *"[]()<`\\!#|\t\n\n\n\n ",
-        "> ",
-        "- ",
-        "* ",
-        "2. ",
-        "  ",
-        "    ",
-        "word",
-        "word",
-        "[a](b)",
-    ]
+    pieces = [*"[]()<`\\!#|\t\n\n\n\n ", "> ", "- ", "* ", "2. ", "  ", "    ", "word", "word"]
+    pieces += ["[a](b)", "[`a`](b&c)", "[http://a.b](c&amp;d)", "](b)"]
     pieces += ["[r]", "[r]: c", "http://d.e", "\n|-|\n", "===", "---", "```", "**b", "[^1]: "]
     pick = random.Random(4)
     texts = [jumble(pick, pieces, 40) for _ in range(3000)]
