@@ -7333,8 +7333,9 @@ def lacks_anchor(page: Page, fragment: str) -> bool:
     spellings = {name, unquote(name)}
     if not needs_target(fragment) or not page.anchors.isdisjoint(spellings):
         return False
-    if page.kind == "html":
-        return True
+    if page.kind == "html":  # In a listing of source code, a script marks a range of lines.
+        is_range = compiled(r"L?\d+-L?\d+").fullmatch(name)
+        return not (is_range and page.anchors.issuperset(name.split("-")))
     if re.fullmatch(r"readme|L\d+(C\d+)?(-L\d+(C\d+)?)?", name):  # GitHub adds these.
         return False
     if page.kind in ("markdown", "mdx"):
@@ -8277,6 +8278,11 @@ MOST_RIVALS = 300  # Among more names that are this alike, a guess is slow and p
 PASSING_KEY = r"(?i)^[qs]$|sid$|sess|token|continue|return|next|redirect|search"
 GENERIC_NAME = r"(?i)/(?:(?:_?index|readme|default|owners|licen[sc]e|changelog)\b[^/]*)?$"
 
+# The files of tests, of tools and of other people, and a placeholder that is no folder at all.
+SPECIAL_FOLDER = (
+    r"(?i)tests?|testdata|fixtures|_?vendor|node_modules|\.(?!github).*|.*%(?:24|25|7B).*"
+)
+
 
 def only(candidates: Iterable[str]) -> str | None:
     distinct = set(candidates)
@@ -8341,13 +8347,16 @@ def missing_scheme(address: str) -> str | None:
     return "mailto:" if is_mailbox else None
 
 
-def may_have_moved(link: str, namesake: str) -> bool:
-    """A file of the same name in another version, language or package is another file."""
-    old, new = (set(parent_of(each).split("/")) for each in (link, namesake))
+def may_have_moved(path: str, namesake: str) -> bool:
+    """Say whether the only file of that name is the one that a path from the root means."""
+    old, new = (set(parent_of(each).split("/")) for each in (path, namesake))
     pairs = itertools.product(old - new, new - old)
+    # It is of another version, language or package.
     is_parallel = any(a[:3] == b[:3] or len(a) == len(b) == 2 for a, b in pairs)
-    is_sample = any(map(compiled(r"(?i)tests?|testdata|fixtures|_?vendor").fullmatch, new - old))
-    return not (is_parallel or is_sample or compiled(GENERIC_NAME).search(link))
+    is_special = any(map(compiled(SPECIAL_FOLDER).fullmatch, old | new))
+    # Then the link is right, and the site's root is another folder.
+    is_published_so = namesake.endswith(path) and (len(old) > 1 or new & {"static", "public"})
+    return not (is_parallel or is_special or is_published_so or compiled(GENERIC_NAME).search(path))
 
 
 class Hinter:
@@ -8423,8 +8432,10 @@ class Hinter:
         found = only(other for other in namesakes if other.lower() == link.lower())
         if sibling and (spelling(sibling) == spelling(name) or not namesakes):
             found = folder + sibling
-        elif not (found or sibling) and len(namesakes) == 1 and may_have_moved(link, namesakes[0]):
-            found = namesakes[0]
+        elif not (found or sibling) and len(namesakes) == 1:
+            root = self.tree.root or self.tree.target_above(link) or origin_of(link)
+            paths = (each.removeprefix(root.rstrip("/")) for each in (link, *namesakes))
+            found = namesakes[0] if may_have_moved(*paths) else None
         if not (found and is_file(found)):
             return found
         is_on_site = found.startswith(self.tree.target_above(link) or "")

@@ -2635,6 +2635,11 @@ def test_anchors(site, other):
     assert check(site / "/", anchors="none").is_ok and check(site / "/", exclude="#").is_ok
 
 
+def test_a_range_of_lines_needs_both_its_ends():
+    write({"a.html": "<a id=3></a><a id=7></a>" + links("#3-7", "#3-8")})
+    assert broken(check("a.html")) == ["a.html#3-8"]
+
+
 def test_an_anchor_wanted_after_its_page_went_unread_is_still_checked(site, other):
     asked = threading.Event()
     site["/"], site["/late"] = links(other / "/", "/late"), after(asked, links(other / "/#no"))
@@ -3028,6 +3033,22 @@ def test_hints_name_the_only_near_miss(href, hint):
         }
     )
     assert [result.hint for result in check("s").problems] == [hint]
+
+
+@pytest.mark.parametrize(
+    ("page", "href", "namesake", "is_fixed"),
+    [
+        ("a.html", "old/logo.png", "art/logo.png", True),
+        ("docs/a.html", "config", ".git/config", False),
+        ("tests/golden/a.html", "logo.png", "tests/art/logo.png", False),
+        ("a.html", "%PUBLIC_URL%/logo.png", "logo.png", False),
+        ("a.html", "/img/logo.png", "web/img/logo.png", False),
+        ("a.html", "/logo.png", "web/static/logo.png", False),
+    ],
+)
+def test_a_file_of_the_same_name_is_not_always_the_one_that_moved(page, href, namesake, is_fixed):
+    write({page: links(href, "/b.html"), namesake: "", "b.html": ""})
+    assert [bool(result.fix) for result in check(".").problems] == [is_fixed]
 
 
 def test_a_crawl_gives_hints_from_the_urls_seen_alive(site):
