@@ -1898,6 +1898,7 @@ TITLE = "|".join(
     for first, last in ('""', "''", "()")
 )
 PLAIN_LINK = r"\[([^\[\]`<\\$]{0,300}|`[^\[\]`]{1,298}`)\]\(([^\0- ()<\\;]{0,600})\)"
+CODE_SPAN = r"``[^\n]{1,1000}?``|`[^`\n]*`"
 LINK_TAIL = rf"(?:\s+(?:{TITLE}))?\s*\)"
 IMAGE = "\ufffc"  # Stands for one among a heading's words, and keeps the space beside it.
 SPACE_IN_PLACEHOLDER = "\ue000"  # A real one would end the address that a template fills in.
@@ -1911,21 +1912,13 @@ INLINE_SPECIAL = (
 FORMULA = r"\$\$[^$]{1,5000}\$\$|(?<![^\s(])\$(?!\s)[^$`\n]{1,1000}(?<![\s\\])\$(?!\w)"
 # The first line of an admonition or a tab, whose body is indented.
 INDENTING_BLOCK = r""" {0,3}(?:!!!|\?\?\?\+?|===[!+]*) +["\w]"""
-# {#id} in its many spellings, MyST's (id)=, and the term of a definition list.
-DECLARED_ANCHORS = (
-    r"""\{[^{}#\n]{0,99}(?:#|\bid=["']?)([^\s{}\\"']+)[^{}\n]{0,99}\}""",
-    r"(?m)^\(([^()\s]+)\)=$",
-    r"(?m)^(.+)\n+ *: ",
+# MyST's directives that hold text, and the fences of those and of MDX that do.
+TEXT_DIRECTIVES = (
+    r"(?:admonition|attention|card|caution|container|danger|deprecated|div|dropdown|epigraph|error"
+    r"|figure|grid|hint|image|important|list-table|margin|note|only|seealso|sidebar|tab|table|tip"
+    r"|todo|toggle|topic|version[a-z]+|warning)\b"
 )
-# MyST's fences that hold text, not code.
-TEXT_DIRECTIVE = (
-    r" {0,3}(`{3,})\{(?:admonition|attention|card|caution|danger|dropdown|error|grid|hint|important"
-    r"|margin|note|seealso|sidebar|tab|tip|warning)\b"
-)
-INCLUSION = (
-    r"(?m)--8<--|\{!|\{\{[<%#]|\{%-?\s*(?:include|for)|@include|<[A-Z][a-z]|^ *:::+ ?\{"
-    r"|^ *::: (?!tip|info|note|warning|danger|details|caution|important|code-group|raw)\w"
-)
+TEXT_FENCE = rf" {{0,3}}(`{{3,}}|~{{3,}})(?:\{{{TEXT_DIRECTIVES}|mdx-code-block)"
 DEEPEST_NESTING = 32
 QUOTE = 0  # Among open containers; a list item is the indent of its content.
 
@@ -1974,7 +1967,7 @@ class Definition(NamedTuple):
 
 
 class Block(NamedTuple):
-    kind: str  # text, heading or html
+    kind: str  # text, heading, html, or the first line of a fence
     offset: int
     text: str  # With the marks of quotes and lists blanked, so that offsets hold.
 
@@ -2050,7 +2043,7 @@ class BlockFinder:
         is_component = compiled(r" {0,3}</?[A-Z][a-z]").match(rest)
         holds_markdown = compiled(r" {0,3}<\w[^>]*\bmarkdown\b").match(rest)
         is_jsx = self.dialect.is_mdx and compiled(r"</?(?!pre|script|style)[a-z]+\b").match(rest)
-        if self.take_directive(rest):
+        if self.take_directive(line, rest):
             return True
         if not (is_indenting or is_component or holds_markdown or is_jsx):
             return False
@@ -2065,15 +2058,20 @@ class BlockFinder:
             self.open_components = max(0, self.open_components + opened - rest.count("</"))
         return True
 
-    def take_directive(self, rest: str) -> bool:
-        if opening := compiled(TEXT_DIRECTIVE).match(rest):
+    def take_directive(self, line: str, rest: str) -> bool:
+        if opening := compiled(TEXT_FENCE).match(rest):
             self.directives.append(opening[1])
         elif self.directives[-1:] == [rest.strip()]:
             self.directives.pop()
         else:
             return False
         self.close()
+        self.take_fence_line(line)
         return True
+
+    def take_fence_line(self, line: str) -> None:
+        """Tildes stand for its backticks, which would be taken for a code span's."""
+        self.blocks.append(Block("fence", self.offset, line.replace("`", "~")))
 
     def continue_containers(self, wide: str) -> tuple[int, int]:
         """Return where the marks of the open containers end, and how many of them go on."""
@@ -2117,6 +2115,8 @@ class BlockFinder:
             self.lines.append(line)
         elif kind == "html":
             self.take_html(line, rest)
+        elif kind == "fence" and self.dialect.is_source:
+            self.take_fence_line(line)
         elif kind == "heading":
             title = line.replace("#", " ", len(rest.split()[0])).rstrip(" \t")
             if title.rstrip("#").endswith((" ", "\t")):
@@ -2435,10 +2435,14 @@ def html_heading_slugs(markup: str) -> Iterator[str]:
         yield heading_slug([html.escape(visible_text(words)).replace("_", "\0")])
 
 
-def markdown_links(text: str, dialect: Dialect = GITHUB) -> Links:
-    document, parser = BlockFinder(text, dialect), LinkParser()
+def markdown_links(text: str) -> Links:
+    return links_in_blocks(BlockFinder(text, GITHUB), text)
+
+
+def links_in_blocks(document: BlockFinder, text: str, more: Iterable[Found] = ()) -> Links:
+    parser = LinkParser()
     links = parser.links
-    found: list[Found] = []
+    found = list(more)
     slugs = []
     opener = "[" if document.definitions else "]("  # Most brackets are only punctuation.
     for block in document.blocks:
@@ -2450,9 +2454,6 @@ def markdown_links(text: str, dialect: Dialect = GITHUB) -> Links:
             links.addresses.update(inline.addresses)
             tags = [(start, end) for start, end in inline.tags if "=" in content[start:end]]
             slugs += [heading_slug(inline.words)] if kind == "heading" else []
-            if kind == "heading" and dialect.is_source and ":" in content:  # It may name an emoji.
-                words = compiled(r":[-+\w\0]+:").sub("", "".join(inline.words))
-                links.anchors.append(heading_slug([words]))
         if "</h" in content or "</H" in content:
             slugs += html_heading_slugs(without_code(content))
         for start, end in tags:
@@ -2462,21 +2463,11 @@ def markdown_links(text: str, dialect: Dialect = GITHUB) -> Links:
     links.add(sorted(once.values()), text)
     links.anchors += numbered(slugs)
     links.base = links.refresh = None
-    if dialect.is_source:
-        note_extensions("\n\n".join(block.text for block in document.blocks), links)
     return links
 
 
 def without_code(text: str) -> str:
-    return compiled(r"``[^\n]{1,1000}?``|`[^`\n]*`").sub(" ", text)
-
-
-def note_extensions(prose: str, links: Links) -> None:
-    """Add the anchors that a generator makes, and note whether it may make still others."""
-    for pattern in DECLARED_ANCHORS:
-        links.anchors += compiled(pattern).findall(prose)
-    if not prose.strip() or compiled(INCLUSION).search(without_code(prose)):
-        links.traits.add(Trait.DYNAMIC)
+    return compiled(CODE_SPAN).sub(" ", text)
 
 
 # == Other documents ===============================================================================
@@ -2496,6 +2487,27 @@ PROSE_CODE = (
     r"(?P<code>(?: *\n|\2 .*\n?){0,9999})"
 )
 
+# {#id} in its many spellings, MyST's (id)=, the term of a definition list, and a tab's title.
+DECLARED_ANCHORS = (
+    r"""\{[^{}#\n]{0,99}(?:#|\bid=["']?)([^\s{}\\"']+)[^{}\n]{0,99}\}""",
+    r"(?m)^\(([^()\s]+)\)=$",
+    r"(?m)^(.+)\n+ *: ",
+    r'(?m)^ *===[!+]* +"(.+)"',
+)
+# What a generator takes out of a heading: an emoji's name, and the target of a cross-reference.
+HEADING_EXTRAS = r":[-+\w]+:|(?<=\])\[[^\[\]]*\]"
+# Includes, components, a placeholder on its own line, and directives that are not text or code.
+INCLUSION = (
+    r"(?m)--8<--|\{!|\{\{[<%#]|\{%-?\s*(?:include|for)|@include|<[A-Z][a-z]|^ *\{\{.*\}\} *$"
+    rf"|^ *[:~]{{3,}} ?\{{(?!{TEXT_DIRECTIVES}|code|literal|math|mermaid|toctree)[a-z]"
+)
+# The links of MyST and JSX. Code is matched too, so that it is stepped over.
+OTHER_LINK = rf"""(?mx) {CODE_SPAN}
+    | ^[ ]*[:~]{{3,}}\{{(?:image|figure)\}}[ ]+(?P<image>[^\s*]+)$
+    | \{{(?:doc|download)\}}`(?:[^`<\n]*<)?(?P<role>[^`<>\s]+)>?`
+    | <Link\s(?:[^<>]{{0,500}}\s)?to=\{{?["'](?P<route>[^"'\n]+)["']
+    | \b(?:href|src)=\{{(?:require\()?["'](?P<literal>[^"'\n!]+)["'][)}}]"""
+
 
 def blanked(pattern: str, text: str) -> str:
     """Put spaces for each match, or for its last group if that is named, so that places hold."""
@@ -2512,16 +2524,45 @@ def source_links(text: str, dialect: Dialect) -> Links:
     if dialect.is_mdx:
         text = blanked(MDX_CODE, text)
     if dialect.is_source:
-        joined = compiled(PLACEHOLDER).sub
-        text = joined(
-            lambda m: m[0].replace(" ", SPACE_IN_PLACEHOLDER), blanked(TEMPLATE_CODE, text)
-        )
-    links = markdown_links(text, dialect)
+        text = compiled(PLACEHOLDER).sub(as_one_word, blanked(TEMPLATE_CODE, text))
+    document = BlockFinder(text, dialect)
+    links = links_in_blocks(document, text, other_links(document.blocks))
     for column in links.values, links.written, links.texts:
         column[:] = [cell.replace(SPACE_IN_PLACEHOLDER, " ") for cell in column]
-    if title := front_matter(text).get("title"):
-        links.anchors += title
+    links.anchors += front_matter(text).get("title", ())
+    if dialect.is_source:
+        note_extensions(document.blocks, links)
     return links
+
+
+def as_one_word(placeholder: re.Match[str]) -> str:
+    return placeholder[0].replace(" ", SPACE_IN_PLACEHOLDER)
+
+
+def other_links(blocks: list[Block]) -> Iterator[Found]:
+    for kind, offset, content in blocks:
+        has_any = kind != "html" and ("{" in content or "<Link" in content)
+        for match in compiled(OTHER_LINK).finditer(content) if has_any else ():
+            if form := match.lastgroup:
+                tag = "img" if form == "image" else "a"
+                yield offset + match.start(form), tag, match[form], match[form], ""
+
+
+def note_extensions(blocks: list[Block], links: Links) -> None:
+    """Add the anchors that a generator makes, and note whether it may make still others."""
+    prose = "\n\n".join(block.text for block in blocks)
+    headings = [block for block in blocks if block.kind == "heading"]
+    for pattern in DECLARED_ANCHORS:
+        links.anchors += compiled(pattern).findall(prose)
+    for heading in headings:
+        title, extras = compiled(HEADING_EXTRAS).subn("", heading.text)
+        if extras:
+            links.anchors.append(heading_slug(InlineFinder(heading._replace(text=title), {}).words))
+    # `::: name` is a container if something closes it, and else stands for an API's pages.
+    has_api = compiled(r"(?m)^ *::: \w").search(prose) and not compiled(r"(?m):::$").search(prose)
+    has_hook = any(heading.text.lstrip().startswith("<!--") for heading in headings)
+    if has_api or has_hook or not prose.strip() or compiled(INCLUSION).search(without_code(prose)):
+        links.traits.add(Trait.DYNAMIC)
 
 
 def front_matter(text: str) -> dict[str, list[str]]:
@@ -3429,6 +3470,7 @@ class Generator(NamedTuple):
     telltale: str = ""  # What the file must hold, where its name alone proves little.
     finds_files_from_root: bool = False  # `guide/a.md` may be meant from the top of the content.
     reads_mdx: bool = False  # Even in .md files.
+    label: str = ""  # A pattern for the names that any page may link to, as `name` or `#name`.
 
 
 GENERATORS = {
@@ -3440,10 +3482,13 @@ GENERATORS = {
         setting="contentDir",
         finds_files_from_root=True,
     ),
+    "Hugo, set up in JSON": Generator(
+        r"config\.json", "content", "static", telltale='(?i)"baseurl"', finds_files_from_root=True
+    ),
     "Zola": Generator(r"zola\.toml", "content", "static themes/*/static"),  # Or as Hugo's row.
     "Jekyll": Generator(r"_config\.(?:ya?ml|toml)", ".", setting="source"),
     "Docusaurus": Generator(
-        r"docusaurus\.config\.\w+",
+        r"docusaurus\.config\.\w+|siteConfig\.js",
         "docs blog src/pages versioned_docs i18n ../docs",
         "static",
         finds_files_from_root=True,
@@ -3452,7 +3497,14 @@ GENERATORS = {
     "VitePress": Generator(r"\.vitepress", ".", "public */public"),
     "mdBook": Generator(r"book\.toml", "src", setting="src"),
     "Astro": Generator(r"astro\.config\.\w+", "src/content/docs src/content src/pages", "public"),
-    "Sphinx": Generator(r"conf\.py", ".", "_static", telltale="(?i)sphinx|myst|extensions|html_"),
+    "Docsify": Generator(r"_(?:sidebar|navbar|coverpage)\.md", ".", finds_files_from_root=True),
+    "Sphinx": Generator(
+        r"conf\.py",
+        ".",
+        "_static",
+        telltale="(?i)sphinx|myst|extensions|html_",
+        label=r"(?m)^ *(?:\((?=\S+\)=$)|\.\. _|:name: |:label: )([-\w.:/]*\w)",
+    ),
 }
 SETTING = r"""(?mi)^[ \t]*(?:%s)[ \t]*[:=][ \t]*["']?(?:https?://[^/\s]+)?([-\w./]+)"""
 BASE_SETTINGS = "base|base_?url|site[-_]url"  # They put a site under a sub-path.
@@ -3484,6 +3536,20 @@ def route_key(path: str) -> str:
     path = compiled(PAGE_ENDING).sub("", unquote(path).lower().rstrip("/")).replace(" ", "-")
     path = compiled(r"(?<![^/])(?:_|\d+(?:-\d\d-\d\d)?[-_](?=\D))").sub("", path)
     return compiled(r"(?:^|/)(?:index|readme)$").sub("", path)
+
+
+def is_route_of(path: str, file: str) -> bool:
+    """A route may lose a page's capitals and numbers, but it gains none."""
+    route = compiled(PAGE_ENDING).sub("", unquote(path).rstrip("/")).removesuffix("/index")
+    spellings = unquote(file) + unquote(file).lower().replace(" ", "-")
+    return all(name in spellings for name in route.split("/"))
+
+
+def text_in(file: str, most: int = -1) -> str:
+    """Return nothing for a folder, or for a file that cannot be read."""
+    with contextlib.suppress(OSError), open(file_path(file), "rb") as opened:
+        return text_of(opened.read(most))
+    return ""
 
 
 class Project:
@@ -3546,13 +3612,15 @@ class Project:
             route_key(route): file for file in self.pages for route in self.declared_routes(file)
         }
 
+    @functools.cached_property
+    def by_label(self) -> dict[str, str]:
+        find = compiled(self.generator.label).findall
+        pages = self.pages if self.generator.label else ()
+        return {label.lower(): file for file in pages for label in find(text_in(file))}
+
     def declared_routes(self, file: str) -> list[str]:
         """Return the routes in a page's front matter, as paths on the disk."""
-        try:
-            with open(file_path(file), "rb") as opened:
-                fields = front_matter(text_of(opened.read(4096)))
-        except OSError:
-            return []
+        fields = front_matter(text_in(file, 4096))
         routes = (quote(route, safe="/%") for key in ROUTE_KEYS for route in fields.get(key, ()))
         top = next(filter(file.startswith, self.content), self.home)
         return [top + r[1:] if r.startswith("/") else parent_of(file) + r for r in routes]
@@ -3591,16 +3659,29 @@ class Project:
 
     def find(self, address: str, page: str) -> str | None:
         """Return the file that an address on a page leads to."""
-        if file := next(filter(self.tree.has_file, self.places(address, page)), None):
-            return file
+        paths = []
+        for path in self.places(address, page):
+            if self.tree.has_file(path):
+                return path
+            paths.append(path)
         if file_kind(address) in MARKDOWN_KINDS:
             return None
-        paths = list(self.places(address, page))
+        return next(filter(None, self.pages_for(address, paths)), None)
+
+    def pages_for(self, address: str, paths: list[str]) -> Iterator[str | None]:
+        """Look a route up in each index in turn, since the later ones have to read every page."""
         keys = list(map(route_key, paths))
-        file = next(filter(None, map(self.by_path.get, keys)), None)
-        file = file or next(filter(None, map(self.by_front_matter.get, keys)), None)
-        indexes = (path.rstrip("/") + "/index.html" for path in paths)
-        return file or next(filter(self.tree.has_file, indexes), None)
+        for path, file in zip(paths, map(self.by_path.get, keys)):
+            yield file if file and is_route_of(path, file) else None
+        yield from map(self.by_front_matter.get, keys)
+        yield from filter(self.tree.has_file, (path.rstrip("/") + "/index.html" for path in paths))
+        yield self.by_label.get(address.lower())
+
+    def with_labels(self, page: Page, file: str) -> Page:
+        """Count as a page's own anchors the labels of other pages that it links to."""
+        own = {link[len(file) + 1 :] for link in page.links if link.startswith(file + "#")}
+        labels = {name for name in own - page.anchors if name.lower() in self.by_label}
+        return page._replace(anchors=page.anchors | labels)
 
 
 class Projects:
@@ -3633,15 +3714,10 @@ class Projects:
                 Project(self.tree, home, settings, generator)
                 for generator in GENERATORS.values()
                 for config in compiled(f"(?m)^(?:{generator.config})$").findall(names)[:1]
-                if not (settings := self.settings_in(home + config))
+                if not (settings := text_in(home + config))
                 or re.search(generator.telltale, settings)
             ]
         return self.by_home[home]
-
-    def settings_in(self, config: str) -> str:
-        with contextlib.suppress(UsageError):  # It may be a folder.
-            return read_text(file_path(config), "configuration")
-        return ""
 
     def names_in(self, folder: str) -> dict[str, bool]:
         with contextlib.suppress(OSError):
@@ -3787,7 +3863,9 @@ class SourceLinker(TemplateLinker):
             return base
         if file := self.project.find(path, base):
             return respelled(file)
-        link = respelled(next(self.project.places(path, base), base))
+        places = list(self.project.places(path, base))
+        in_folders = (each for each in places if os.path.isdir(file_path(parent_of(each))))
+        link = respelled(next(itertools.chain(in_folders, places), base))
         is_missing = names_file(path) and not self.tree.is_ignored(link)
         return link if is_missing else Mark.UNBUILT + link
 
@@ -3898,7 +3976,10 @@ class FileServer:
             return Response(200, covers=level - 1 if kind else READ_TEXT)
         with open(file_path(job.url), "rb", buffering=0) as file:
             chunks = iter(functools.partial(file.read, CHUNK), b"")
-            return Response(200, page=self.reader.read(Body(kind, chunks), job, linker))
+            page = self.reader.read(Body(kind, chunks), job, linker)
+        if page and isinstance(linker, SourceLinker):
+            page = linker.project.with_labels(page, job.url)
+        return Response(200, page=page)
 
 
 def start_files(tree: Tree) -> tuple[list[str], int]:

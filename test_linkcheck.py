@@ -1242,6 +1242,45 @@ def test_a_generator_is_generous_only_where_it_must_be(files, dead):
     assert broken(check(".")) == dead
 
 
+@pytest.mark.parametrize(
+    ("config", "text", "dead"),
+    [
+        ("conf.py", "```{list-table}\n* - [x](1.md)\n```\n~~~{note}\n[x](2.md)\n~~~", "1.md 2.md"),
+        ("conf.py", "```{figure} 1.png\n[x](2.md)\n```\n:::{image} 3.png\n:::", "1.png 2.md 3.png"),
+        ("conf.py", "{download}`it <1.pdf>` ``{download}`no.pdf` ``", "1.pdf"),
+        ("conf.py", "````md\n```{image} no.png\n```\n````", ""),
+        ("conf.py", "[x](#far-label) [y](far-label) [z](#gone)", "a.md#gone"),
+        ("conf.py", ":::{note}\n[x](#gone)\n:::", "a.md#gone"),
+        (".vitepress/config.ts", "::: porada\n[x](#gone)\n:::", "a.md#gone"),
+        ("../mkdocs.yml", '=== "A tab"\n``` { .sh #id }\n```\n[x](#a-tab) [y](#id)', ""),
+        ("../mkdocs.yml", "## [`Enum`][enum.Enum]\n[x](#enum) [y](#gone)", "a.md#gone"),
+        ("../siteConfig.js", '<Link to="b#gone">x</Link> `<Link to="no.md">`', "b.md#gone"),
+        ("../siteConfig.js", "<img src={require('./1.png').default} />", "1.png"),
+        ("../siteConfig.js", '```mdx-code-block\n<a href={"1.pdf"}>x</a>\n```', "1.pdf"),
+        ("_sidebar.md", "[x](/b) [y](1.md)", "1.md"),
+    ],
+)
+def test_the_links_and_anchors_of_a_generators_own_syntax(config, text, dead):
+    write({f"docs/{config}": "", "docs/a.md": text, "docs/b.md": "(far-label)=\n# B"})
+    found = {url.removeprefix("docs/"): why for url, why in problems(check("docs")).items()}
+    assert " ".join(found) == dead and all(why.startswith("broken") for why in found.values())
+
+
+@pytest.mark.parametrize(
+    "text", ["::: package.module", "{{ body }}", "## <!-- hook -->", "```{include} b.md\n```"]
+)
+def test_an_anchor_that_the_build_may_add_is_unverified(text):
+    write({"mkdocs.yml": "", "docs/a.md": f"[x](#made)\n\n{text}"})
+    assert problems(check("docs")) == {"docs/a.md#made": "unverified unbuilt"}
+
+
+def test_a_route_may_lose_a_pages_capitals_and_numbers_and_gains_none():
+    routes = "/guide/set-up", "/01-Guide/Set-Up/", "/GUIDE/set-up", "/guide/9-set-up"
+    write({"config.json": '{"baseURL": ""}', "content/01-Guide/Set-Up.md": ""})
+    write({"content/a.md": " ".join(f"[x]({route})" for route in routes)})
+    assert list(problems(check("content"))) == ["content/GUIDE/set-up", "content/guide/9-set-up"]
+
+
 def test_templates_are_counted_and_a_build_among_the_sources_is_judged_strictly():
     write(
         {"_config.yml": "", "_layouts/p.html": links("no"), "a.md": "", "_site/i.html": links("a")}
