@@ -1279,6 +1279,11 @@ def looks_like_action(url: str, start_urls: Collection[str]) -> bool:
     return path_acts(segments, has_query=bool(objects))
 
 
+def locks_page(url: str) -> bool:
+    """Opening a wiki's editor locks the page, even for a visitor without a login."""
+    return "do=edit" in url and ("do", "edit") in parameters_of(url)
+
+
 # == Targets =======================================================================================
 
 FILE_KINDS = {
@@ -4790,6 +4795,7 @@ def tls_context(ca_file: str | None, client_cert: str | None, insecure: bool) ->
     return context
 
 
+@functools.cache
 def has_root_certificates() -> bool:
     """python.org's Python for macOS has none until its installer script has been run."""
     import ssl
@@ -6531,34 +6537,33 @@ class Store:
         """Return the stored answer if it can stand, or else the job that will get a new one."""
         if not is_storable(job):
             return job
-        asked, mirror = self.asked_as(origin_of(job.url), job.cookie), self.setup.mirror
+        asked = self.asked_as(origin_of(job.url), job.cookie)
         select = "SELECT run, checked, response FROM facts WHERE key = ? AND asked = ?"
         for run, checked, fields in self.query(select, job.key, asked):
-            response = Response(**self.json.loads(fields))
-            status = response.status or 0
-            if response.covers < job.read or status >= 500:
+            response = Response(**self.json.loads(fields), page=self.load_page(job.key))
+            if not self.is_usable(job, response):
                 break
-            if job.survey and not response._replace(page=self.load_page(job.key)).answers(job):
-                break
-            if job.save and mirror and status < 300 and not mirror.holds(job.url, response.saved):
-                break
-            young = 0 <= time.time() - checked < self.setup.options.cache_max_age
-            current = (
-                run == self.run and checked >= self.started and self.was_with_login(job, response)
-            )
-            if current or (may_be_cached and young and status < 400):
+            is_young = 0 <= time.time() - checked < self.setup.options.cache_max_age
+            is_of_this_run = run == self.run and checked >= self.started
+            is_current = is_of_this_run and self.was_with_login(job, response)
+            if is_current or (may_be_cached and is_young and (response.status or 0) < 400):
                 self.query("UPDATE facts SET run = ? WHERE key = ?", self.run, job.key)
-                return response._replace(page=self.load_page(job.key), cached=not current)
+                return response._replace(cached=not is_current)
             if response.condition:
                 self.stale[job.key] = response
                 return job._replace(condition=response.condition)
         return job
 
+    def is_usable(self, job: Job, response: Response) -> bool:
+        status, mirror = response.status or 0, self.setup.mirror
+        is_lost = job.save and mirror and status < 300 and not mirror.holds(job.url, response.saved)
+        return response.answers(job) and status < 500 and not is_lost
+
     def was_with_login(self, job: Job, response: Response) -> bool:
         """A stopped run may have lost its login unnoticed, and --login gives the next a new one."""
         if not (self.setup.options.login and job.cookie):
             return True
-        page = self.load_page(job.key)
+        page = response.page
         is_anonymous = page and page.kind == "html" and Trait.SIGN_OUT not in page.traits
         return not (is_anonymous or response.location or response.status in (401, 403))
 
@@ -6568,7 +6573,7 @@ class Store:
         if stale and response.status == 304:
             confirm = "UPDATE facts SET run = ?, checked = ? WHERE key = ?"
             self.query(confirm, self.run, time.time(), job.key)
-            return stale._replace(page=self.load_page(job.key))
+            return stale
         if not is_storable(job):
             return response
         self.query("DELETE FROM pages WHERE key = ?", job.key)
@@ -6763,9 +6768,11 @@ class Scope:
         """A file goes by its path, and by the address that it will be published at."""
         if prefixes.covers(link):
             return True
-        path = self.tree.path_on_site(link) if is_file(link) else None
-        if path is not None and self.tree.site_url:
-            return prefixes.covers(self.tree.site_url + path)
+        if not is_file(link):
+            return False
+        if published := self.tree.published_url(link):
+            return prefixes.covers(published)
+        path = self.tree.path_on_site(link)
         return path is not None and prefixes.covers_path("/" + path)
 
     def matches(self, patterns: Patterns, link: str) -> bool:
@@ -6793,10 +6800,8 @@ class Scope:
         """Return why a URL is not requested even if a start URL leads there."""
         if self.is_excluded(url):
             return "excluded"
-        if is_web(url) and self.access.sends_credentials(url):
-            acts = looks_like_action(url, self.start_pages)
-        else:  # Opening a wiki's editor locks the page, even without a login.
-            acts = "do=edit" in url and ("do", "edit") in parameters_of(url)
+        has_login = is_web(url) and self.access.sends_credentials(url)
+        acts = looks_like_action(url, self.start_pages) if has_login else locks_page(url)
         return "action" if acts and not self.matches(self.vouched, url) else None
 
     def is_within(self, url: str) -> bool:
@@ -8077,14 +8082,16 @@ class Findings:
 
     @functools.cached_property
     def has_blind_spots(self) -> bool:
-        """Whether a page that was not read may only be hidden behind a failure."""
+        """Whether a page that was not read may only lie behind a failed or skipped link."""
         return bool(self.driver.missing_sitemaps) or any(map(hides_pages, self.results))
 
 
 def hides_pages(result: Result) -> bool:
     if result.status in (404, 410) or not result.internal or result.reason == "soft-404":
         return result.start
-    return result.is_problem and result.reason not in ("anchor", "bad-url", "unbuilt")
+    is_held_back = result.reason in ("action", "variant", "nofollow", "robots")
+    is_unread = result.is_problem and result.reason not in ("anchor", "bad-url", "unbuilt")
+    return is_held_back or is_unread
 
 
 def with_padding_condemned(results: list[Result], findings: Findings) -> list[Result]:
@@ -8689,7 +8696,7 @@ class Report:
         if self.orphans:
             yield f"{counted(len(self.orphans), 'page')} in the sitemap that nothing links to"
         if self.orphans and self.findings.has_blind_spots:
-            yield "the orphans may be linked from pages that could not be read"
+            yield "the orphans may be linked from pages that were not read"
         yield from self.notes
 
 

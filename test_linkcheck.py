@@ -1608,6 +1608,9 @@ def test_a_python_without_root_certificates_says_so(monkeypatch):
     error.verify_code, error.verify_message = 20, "unable to get local issuer certificate"
     monkeypatch.setattr(ssl.SSLContext, "load_default_certs", lambda _: None)
     monkeypatch.setenv("SSL_CERT_DIR", "none")
+    monkeypatch.setattr(
+        linkcheck, "has_root_certificates", linkcheck.has_root_certificates.__wrapped__
+    )
     assert "no root certificates" in linkcheck.failure(error).response.detail
 
 
@@ -2506,6 +2509,14 @@ def test_a_problem_that_was_out_of_sight_is_neither_fixed_nor_new(site, answer, 
     crawl(site / "/", state="s.db")
     assert crawl(site / "/", state="s.db", **options).fixed == []
     assert crawl(site / "/", state="s.db").pages[site / "/gone"].new is False
+
+
+def test_a_page_that_was_held_back_fixes_nothing_and_keeps_its_baseline(site):
+    site["/"], site["/a?1"] = links("/a"), links("/gone")
+    site["/a"] = in_turn(links("?1"), "<meta name=robots content=nofollow>" + links("?1"))
+    reports = [crawl(site / "/", state="s.db", write_baseline="known.txt") for _ in range(2)]
+    assert (reports[1].pages[site / "/a?1"].reason, reports[1].fixed) == ("nofollow", [])
+    assert "/a?1 /gone" in Path("known.txt").read_text()
 
 
 def test_a_link_in_doubt_that_dies_is_news(site, other):
