@@ -750,6 +750,7 @@ class Job(NamedTuple):
     condition: tuple[str, str] | None = None  # The header that asks "only if changed".
     body: bytes | None = None
     is_test: bool = False  # It tests the site, so its answer is neither counted nor stored.
+    is_start: bool = False
 
 
 class Timing(NamedTuple):
@@ -1098,14 +1099,17 @@ DESTRUCTIVE_VERBS = word_set("""
     del delete remove destroy erase trash untrash purge wipe rollback revert undo revoke ban unban
     unsubscribe deactivate uninstall unpublish unapprove unwatch unfollow impersonate
 """)
+# These do so too, where they are a whole segment of a path, as in /subscribe/Guide.
+SWITCHES = word_set("""
+    activate approve bookmark disable dismiss edit enable favorite favourite follow like lock modify
+    patrol pin rename reopen star subscribe suspend toggle unblock unlock unpin unstar vote
+""")
 # These are also the names of ordinary pages, so they count only with an id or a query.
-OTHER_VERBS = word_set("""
-    accept activate add apply approve archive assign block buy cancel checkout clear clone close
-    confirm copy create decline deny disable dismiss drop duplicate edit empty enable execute flag
-    flush follow hide install invite join kill leave like lock mark merge move patrol pay pin
-    publish rebuild refund reject rename reopen resend reset restart restore retry run save send set
-    spam star start stop submit subscribe suspend switch sync toggle unblock unlock update upgrade
-    vote watch
+OTHER_VERBS = SWITCHES | word_set("""
+    accept add apply archive assign block buy cancel checkout clear clone close confirm copy create
+    decline deny drop duplicate empty execute flag flush hide install invite join kill leave mark
+    merge move pay publish rebuild refund reject resend reset restart restore retry run save send
+    set spam start stop submit switch sync update upgrade watch
 """)
 # In an administration area, opening the form for something new may already create it.
 ADMIN_WORDS = word_set("new editor customize compose cron import export setup repair")
@@ -1113,7 +1117,8 @@ ADMIN_AREAS = word_set("acp adm admin admincp administration administrator backe
 SETTINGS_AREAS = word_set("settings preferences prefs")
 # What follows one of these is something to read, or a person, whatever it is called.
 MANUAL_FOLDERS = word_set("""
-    commands doc docs documentation faq guide guides help manual reference support tutorial wiki
+    commands doc docs documentation faq guide guides help howto manual reference support tutorial
+    wiki
 """)
 TOPIC_FOLDERS = MANUAL_FOLDERS | word_set("author blog category tag tags topics user users")
 VIEW_KEYS = word_set("hl lang language locale order page paged sort v ver version")
@@ -1122,7 +1127,8 @@ COMMAND_KEYS = word_set("action do act op cmd command task operation")
 MODE_KEYS = word_set("a f fn func function method mode step")  # These only sometimes hold commands.
 READING_COMMANDS = word_set("""
     backlink browse compare detail details diff display download feed get help history home index
-    info list login media pages print raw read recent render revision revisions rss search show view
+    images info list log login media pages print raw read recent render revision revisions rss
+    search serve show view
 """)
 ASSET_ENDINGS = word_set("avif css eot gif ico jpeg jpg js mjs otf png svg ttf webp woff woff2")
 
@@ -1130,6 +1136,7 @@ SIGN_OUT = (
     r"(?:log|sign) ?(?:out|off)|(?:end|destroy|close) ?session|sessions? ?(?:end|destroy)"
     r"|abmelden|ausloggen|d[eé]connexion|se d[eé]connecter|cerrar sesi[oó]n|uitloggen"
 )
+SPECIAL = r"e?sp[eé][cz]i\w+"  # The namespace of MediaWiki's commands, in many languages.
 SIGN_IN = r"(?:wp |service ?|(?:special )?user ?)?(?:log|sign) ?(?:in|on)|sso"
 JOINED_VERB = (
     r"^(?:(?:delete|remove|destroy)(?=[a-z]{4})|del(?=post|user|item|msg|file|comment|row))"
@@ -1178,16 +1185,19 @@ def signs_out(url: str) -> bool:
 
 def offers_sign_out(url: str) -> bool:
     """`signs_out` errs toward holding a link back. This errs the other way, for use as proof."""
-    segments = segments_of(url)
+    segments = [] if is_article(url.partition("?")[0]) else segments_of(url)
     commands = (pair for pair in parameters_of(url) if pair[0] not in TEXT_KEYS or ":" in pair[1])
     names = [*segments[-1:], " ".join(segments[-2:]), *itertools.chain(*commands)]
-    is_exact = compiled(rf"(?:(?:special )?(?:user|customer|do|wp) ?)?(?:{SIGN_OUT})").fullmatch
-    is_manual = (
-        not MANUAL_FOLDERS.isdisjoint(segments[-2:-1])
-        and ":" not in segments[-1]
-        and "?" not in url
-    )
-    return any(is_exact(" ".join(words_of(name))) for name in names) and not is_manual
+    exact = compiled(rf"(?:{SPECIAL} )?(?:(?:user|customer|do|wp) ?)?(?:{SIGN_OUT})")
+    return any(exact.fullmatch(" ".join(words_of(name))) for name in names)
+
+
+def is_article(url: str) -> bool:
+    """Say whether a path is that of a manual's page, or of a wiki's in one of its namespaces."""
+    *folders, name = segments_of(url) or [""]
+    if ":" in name:
+        return not compiled(SPECIAL).match(name.lower())
+    return not MANUAL_FOLDERS.isdisjoint(folders[-1:])
 
 
 def signs_in(url: str) -> bool:
@@ -1213,9 +1223,7 @@ def parameter_acts(key: str, value: str) -> bool:
     if compiled(TOKEN_KEY).search(name):
         return bool(value)
     if key_words and (name.rstrip("0123456789") in COMMAND_KEYS or key_words[-1] == "action"):
-        command = words_of(value)
-        is_reading = not READING_COMMANDS.isdisjoint(command) and not has_verb(command)
-        return bool(command) and not is_reading
+        return command_acts(words_of(value))
     if "/" in value:  # A route, as in ?r=post/delete.
         return path_acts(value.split("/"), has_query=True)
     value_words = [] if name in TEXT_KEYS else words_of(value)
@@ -1228,6 +1236,19 @@ def parameter_acts(key: str, value: str) -> bool:
 
 def has_verb(words: Collection[str]) -> bool:
     return not (DESTRUCTIVE_VERBS.isdisjoint(words) and OTHER_VERBS.isdisjoint(words))
+
+
+def command_acts(words: list[str]) -> bool:
+    """What is known to be a command must be plainly reading."""
+    return bool(words) and (READING_COMMANDS.isdisjoint(words) or has_verb(words))
+
+
+def marked_segment_acts(segment: str) -> bool:
+    """Where any path may be a page's name, commands have a mark: `+modify`, `@@edit`, `_move`."""
+    words = words_of(segment)
+    if segment.startswith("_"):  # Folders of files have it too, as `_static` has.
+        return has_verb(words) or not (ADMIN_WORDS | SETTINGS_AREAS).isdisjoint(words)
+    return segment.startswith(("+", "@@")) and command_acts(words)
 
 
 def path_acts(segments: list[str], has_query: bool) -> bool:
@@ -1244,13 +1265,11 @@ def path_acts(segments: list[str], has_query: bool) -> bool:
         is_slug = "-" in segment and "." not in segment  # As in /12/apple-watch.
         if has_id and has_verb(ends[:1] if is_slug else ends):
             return True
-        if DESTRUCTIVE_VERBS.isdisjoint(ends):
+        if DESTRUCTIVE_VERBS.isdisjoint(ends) and segment not in SWITCHES:
             continue
         # With no id, the object is a name after the verb or before it.
-        is_article = (
-            dates or segment.endswith((".html", ".htm")) or MANUAL_FOLDERS.intersection(before)
-        )
-        is_topic = is_article or TOPIC_FOLDERS.intersection(before[-1:])
+        is_text = dates or segment.endswith((".html", ".htm")) or MANUAL_FOLDERS & set(before)
+        is_topic = is_text or TOPIC_FOLDERS.intersection(before[-1:])
         follows_object = len(before) >= min(2, len(words)) and not is_topic
         if has_id or follows_object or index < len(segments) - 1:
             return True
@@ -1269,6 +1288,8 @@ def looks_like_action(url: str, start_urls: Collection[str]) -> bool:
         return path_acts([*segments[:-1], name if "." not in name else ""], has_query=False)
     if url.partition("?")[0] in start_urls:  # Another view of a page that the user asked for.
         return False
+    if any(map(marked_segment_acts, segments)):
+        return True
     if area := admin_area(url):
         words = [word for segment in segments for word in words_of(segment)]
         may_act = has_verb(words) or not ADMIN_WORDS.isdisjoint(words)
@@ -1579,8 +1600,14 @@ def element_traits(tag: str, attributes: dict[str, str]) -> Iterator[str]:
         yield Trait.SCRIPT
     if is_robots and says_nofollow(attributes.get("content", "")):
         yield Trait.NOFOLLOW
-    if is_password and attributes.get("autocomplete") != "new-password":
+    if is_password and not changes_password(attributes):
         yield Trait.SIGN_IN
+
+
+def changes_password(attributes: dict[str, str]) -> bool:
+    words = words_of(attributes.get("name", ""))
+    is_named_so = any(word.startswith(("old", "new", "confirm", "repeat")) for word in words)
+    return is_named_so or attributes.get("autocomplete") == "new-password"
 
 
 def says_nofollow(directives: str) -> bool:
@@ -2972,7 +2999,7 @@ def labels_article(markup: str, label: re.Match[str]) -> bool:
         return False
     address = unescape_attribute(href[1])
     names_page = any(key in TEXT_KEYS for key, _ in parameters_of(address))
-    return names_page or not MANUAL_FOLDERS.isdisjoint(segments_of(address))
+    return names_page or is_article(address) or not MANUAL_FOLDERS.isdisjoint(segments_of(address))
 
 
 def address_trait(url: str) -> str:
@@ -5418,7 +5445,8 @@ class Fetcher:
     def describe(self, reply: HttpResponse, job: Job) -> Response:
         status, timing = reply.status, reply.timing
         is_redirect = status in REDIRECTS
-        cookies = reply.fields.get("set-cookie", ()) if is_redirect or job.is_test else ()
+        keeps_cookies = is_redirect or job.is_test or (job.is_start and job.cookie)
+        cookies = reply.fields.get("set-cookie", ()) if keeps_cookies else ()
         if is_redirect and not reply.field("location"):
             raise Unreadable("protocol", f"a {status} redirect that names no Location")
         if is_redirect:
@@ -5580,7 +5608,8 @@ class SignIn:
         # Some applications serve their sign-in form with 401 or 403.
         is_form = not body and response.page and login_form(response.page.text)
         if response.error or ((response.status or 0) >= 400 and not is_form):
-            self.fail(f"{url.partition('?')[0]} gave {response.error or response.status}")
+            advice = "; for Basic authentication, leave out --login" * (response.status == 401)
+            self.fail(f"{url.partition('?')[0]} gave {response.error or response.status}{advice}")
         return response
 
     def fail(self, cause: str) -> NoReturn:
@@ -6441,7 +6470,7 @@ class Store:
         self.json = json
         self.sqlite_error = sqlite3.Error
         self.stale: dict[str, Response] = {}  # Waiting to hear whether they still hold.
-        self.asked_as = functools.cache(self.describe_asking)
+        self.asking = functools.cache(self.describe_asking)
         self.slow_digest = functools.cache(self.stretch)
         if os.path.exists(path) and os.path.getsize(path) % 512:  # SQLite would take over 1 byte.
             raise self.not_ours()
@@ -6515,6 +6544,10 @@ class Store:
     def close(self) -> None:
         self.db.close()
 
+    def asked_as(self, job: Job) -> str:
+        """The cookies that the user gave say who is asking, however the site has renewed them."""
+        return self.asking(origin_of(job.url), self.setup.access.cookies.header_for(job.url))
+
     def describe_asking(self, origin: str, cookie: str) -> str:
         """Digest all that could change an origin's answers. Secrets cannot be read back from it."""
         options = self.setup.access.options_for(origin)
@@ -6537,7 +6570,7 @@ class Store:
         """Return the stored answer if it can stand, or else the job that will get a new one."""
         if not is_storable(job):
             return job
-        asked = self.asked_as(origin_of(job.url), job.cookie)
+        asked = self.asked_as(job)
         select = "SELECT run, checked, response FROM facts WHERE key = ? AND asked = ?"
         for run, checked, fields in self.query(select, job.key, asked):
             response = Response(**self.json.loads(fields), page=self.load_page(job.key))
@@ -6581,7 +6614,7 @@ class Store:
             self.query("DELETE FROM facts WHERE key = ?", job.key)
             return response
         fields = self.json.dumps({name: getattr(response, name) for name in STORED_FIELDS})
-        row = job.key, self.asked_as(origin_of(job.url), job.cookie), self.run, time.time(), fields
+        row = job.key, self.asked_as(job), self.run, time.time(), fields
         self.query("REPLACE INTO facts VALUES (?, ?, ?, ?, ?)", *row)
         if page := response.page:
             rest = self.json.dumps({n: getattr(page, n) for n in STORED_PAGE_FIELDS}, default=list)
@@ -7077,6 +7110,8 @@ class Navigator:
     def __init__(self, setup: Setup, scope: Scope, answers: Answers) -> None:
         self.options = setup.options
         self.cookies = setup.access.cookies
+        # A start page may renew the user's cookies. Sending the old ones again can look like theft.
+        self.renewed: dict[tuple[str, str, str], Cookie] = {}
         self.mirror = setup.mirror
         self.scope = scope
         self.answers = answers
@@ -7108,21 +7143,28 @@ class Navigator:
             if answer.cached:
                 cached.append(job.key)
             is_redirect = answer.status in REDIRECTS  # Else the disk serves another file for it.
+            cookies += cookies_set(answer.cookies, url) if answer.cookies else ()
             if not answer.location or (is_redirect and once):
                 break
-            cookies += cookies_set(answer.cookies, url)
             url, mark, own_fragment = answer.location.partition("#")
             fragment = own_fragment if mark else fragment
             if is_redirect and answer.status:
                 redirects.append(Redirect(answer.status, url))
+        if is_start and cookies and self.cookies.header_for(url):
+            self.renewed.update({(c.domain, c.path, c.name): c for c in cookies if c.value})
         return Chain(url, answer, redirects or (), cached or (), fragment)
 
     def with_cookies(self, job: Job, of_chain: list[Cookie]) -> Job:
-        cookie = self.cookies.header_for(job.url, of_chain) if is_web(job.url) else ""
-        if of_chain and cookie != self.cookies.header_for(job.url):
-            # With a new cookie, the same URL is a new question and no loop.
-            return job._replace(key=f"{job.key}\n{cookie}", cookie=cookie)
-        return job._replace(cookie=cookie) if cookie else job
+        given = self.cookies.header_for(job.url) if is_web(job.url) else ""
+        if not (given or of_chain):
+            return job
+        in_chain = self.cookies.header_for(job.url, of_chain) if of_chain else given
+        # With a new cookie, the same URL is a new question and no loop.
+        key = job.key if in_chain == given else f"{job.key}\n{in_chain}"
+        if not (given and self.renewed):
+            return job._replace(key=key, cookie=in_chain)
+        cookie = self.cookies.header_for(job.url, [*self.renewed.values(), *of_chain])
+        return job._replace(key=key, cookie=cookie)
 
     # Links
 
@@ -7163,7 +7205,8 @@ class Navigator:
         save = bool(self.mirror) and (is_start or (internal and scope.is_within(url)))
         method = "HEAD" if self.options.method == "head" and not (read or save) else "GET"
         page = probe.response.page if probe and not probe.redirects else None
-        return Job(url, url, read, survey, method, save, page.fingerprints if page else ())
+        stand_in = page.fingerprints if page else ()
+        return Job(url, url, read, survey, method, save, stand_in, is_start=is_start)
 
     def read_level(self, visit: Visit, url: str) -> int:
         roles = visit.roles

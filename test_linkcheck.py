@@ -480,7 +480,8 @@ ACTIONS = """
     /t/5/lock /cart?add=7 /x?mode=delete /index.php?r=post/delete&id=3 /p?action=edit /p?do=frob
     /p?_wpnonce=ab /p?sesskey=1 /p?csrf_token=x /p?0123456789abcdef0123456789abcdef=1
     /user/delete/alice /delete-post/my-slug /posts/my-slug/delete-comment /delpost.php?id=3
-    /user/settings/runners
+    /user/settings/runners /+modify/Guide /+quicklink/Guide /+bookmark?time=1 /page/@@sharing
+    /subscribe/Guide /people/ann/follow /notes/Tea/edit /guide/_settings/ /guide/_move/
     /item?id=3&deleteitem=1 /?mode=approve&id=3 /?f=doDelete /item/7/delete.js /delete/logo.png
     /p?action=delete_history /admin/ /blog/wp-admin/users.php /administrator/index.php
 """.split()
@@ -490,6 +491,7 @@ READINGS = """
     /blog/why-you-should-always-log-out /img/delete.png?v=2 /admin/site.css /list?start=20
     /products/123/apple-watch /docs/install/?lang=en /archive?page=2 /icons/16/delete.png
     /src/1234abcd/install.md /wiki/TracInstall?action=history /docs/config/settings
+    /+history/Guide /+serve/a.css /repo/+/main/a /_static/a /docs/editor/edit /subscribe /c++/a
     /delivery?id=3 /docs/account/delete-account /?mode=list
     /list?page_token=x /search?q=remove /catalog/outdoor /blog/office
 """.split()
@@ -1803,9 +1805,11 @@ def cookie_file(value="good"):
         (links("/staff"), "links ask for a login"),
         (reply(401), "links ask for a login"),
         (links("/w?title=Special:UserLogin"), "offer to sign in"),
-        ("<form><input type=password></form>", "offer to sign in"),
+        ("<form><input type=password name=Holder$current-password></form>", "offer to sign in"),
         (links("/login", "/help/log-out", "/blog/how-to-log-out"), "offer to sign in"),
         (links("/login") + "<a href='/w?id=howto:logout'>logout</a>", "offer to sign in"),
+        (links("/login") + "<a href=/w.php/notes:logout>logout</a>", "offer to sign in"),
+        (links("/login", "/w.php/howto/logout?do=recent"), "offer to sign in"),
         ("Members only", "the last complete run"),
     ],
 )
@@ -1827,6 +1831,8 @@ def test_a_login_that_does_not_hold_changes_no_record(site, for_strangers, sign)
         "<form action=/logout>",
         "<a href=/users/sign_out data-method=delete>",
         "<a href=#>Log out</a>",
+        "<a href=/wiki/Spezial:Abmelden>Abmelden</a>",
+        "<a href=/wiki/doku.php?do=logout>",
         "<a href data-url=/user/logout>",
         f"<button><svg><path d='{'M' * 999}'/></svg> Sign Out </button>",
     ],
@@ -1846,6 +1852,29 @@ def test_cookies_for_another_purpose_have_a_way_out(site):
     site["/"], site["/login"] = links("/login"), "ok"
     assert "--no-login-check" in check(site / "/", cookies=cookie_file()).shortfall
     assert check(site / "/", cookies=cookie_file(), no_login_check=True).is_ok
+
+
+def test_a_form_for_changing_the_password_is_no_offer_to_sign_in(site):
+    site["/"] = "<input type=password name=old_password><input type=password name=new>"
+    assert check(site / "/", cookies=cookie_file()).is_ok
+
+
+@pytest.mark.parametrize("by_redirect", [False, True])
+def test_cookies_that_the_start_renews_are_sent_and_the_state_still_serves(site, by_redirect):
+    nights = itertools.count()
+
+    def start_page(request):
+        if request.headers["cookie"] != "sid=good":
+            return links("/logout", "/a")
+        renewal = [f"Set-Cookie: sid=new{next(nights)}"]
+        page = reply(200, links("/logout", "/a"), headers=renewal)
+        return redirect("/", 302, renewal) if by_redirect else page
+
+    site["/"], site["/a"] = start_page, tagged("ok")
+    assert all(crawl(site / "/", cookies=cookie_file(), state="s.db").is_ok for _ in range(2))
+    sent = [request.headers for request in site.log if request.target == "/a"]
+    assert [headers["cookie"] for headers in sent] == ["sid=new0", "sid=new1"]
+    assert "if-none-match" in sent[1] and b"new0" not in Path("s.db").read_bytes()
 
 
 def test_a_stopped_run_with_a_login_is_mirrored_once_it_is_resumed(site):
