@@ -1473,21 +1473,23 @@ RAW_TEXT = word_set("script style textarea title xmp iframe noembed noframes pla
 NOTABLE_TAGS = {*LINK_ATTRIBUTES, *RAW_TEXT, "base", "svg", "template"}
 SPACE = " \t\n\f\r"
 
+# No repeat below gains by backtracking, and saying so is a fifth faster where Python has sound
+# possessive repeats.
+POSSESSIVE = "+" if sys.version_info >= (3, 11, 5) else ""
+
 # Any tag, as the HTML standard delimits it.
 TAG_NAME = re.compile(rf"<(/?[a-zA-Z][^{SPACE}/>]*)")
 ATTRIBUTE = (
     rf"([^{SPACE}/>][^{SPACE}/>=]*)"
     rf"""(?:[{SPACE}]*=[{SPACE}]*("[^"]*"?|'[^']*'?|[^{SPACE}>]*))?"""
 )
-SOME_ATTRIBUTES = rf"[{SPACE}/]*(?:{ATTRIBUTE}[{SPACE}/]*){{0,64}}"
+SOME_ATTRIBUTES = rf"[{SPACE}/]*(?:{ATTRIBUTE}[{SPACE}/]*){{0,64}}{POSSESSIVE}"
 TAG_OPENING = re.compile(TAG_NAME.pattern + SOME_ATTRIBUTES)
 SCRIPT_MARKS = rf"(?ai)<!(?=--)|-->|</?script[{SPACE}/>]"
 LINK_TEXT = r"[^<]{0,300}(?:<(?!/?[aA][\s>])[^<]{0,300}){0,12}"
 LINK_TEXT_REACH = 4000  # More than LINK_TEXT can look ahead.
 
-# The first tier. It knows only plainly written markup, and stops at anything else. No repeat in it
-# gains by backtracking, and saying so is a fifth faster where Python has sound possessive repeats.
-POSSESSIVE = "+" if sys.version_info >= (3, 11, 5) else ""
+# The first tier. It knows only plainly written markup, and stops at anything else.
 DULL_NAME = rf"(?!(?:{'|'.join(sorted(NOTABLE_TAGS))})[ \t\n/>])[a-z][-a-z0-9]*{POSSESSIVE}"
 DULL_ATTRIBUTES = rf"""(?:[ \t\n]+{POSSESSIVE}(?:
       class="[^"]*"
@@ -3019,19 +3021,13 @@ ASSET_TAGS = "script", "img", "source", "style"
 
 
 class ResolvedLinks(dict[str, str]):
-    """The link that each address means on one page."""
+    """The link that each address means. Looking one up here is quicker than calling a cache."""
 
-    def __init__(self, link_of: Callable[[str, str, str], str], base: str, encoding: str) -> None:
+    def __init__(self, link_of: Callable[[str], str]) -> None:
         self.link_of = link_of
-        self.base = base
-        self.encoding = encoding
-        self.directory = directory_of(base)
 
     def __missing__(self, address: str) -> str:
-        """Most addresses mean the same on every page of a directory, and are resolved only once."""
-        needs_page = "?" in address or address[-1:] in ":"
-        link = self.link_of(address, self.base if needs_page else self.directory, self.encoding)
-        self[address] = link
+        link = self[address] = self.link_of(address)
         return link
 
 
@@ -3041,7 +3037,7 @@ class Linker:
     needs_page = False  # An address means the same on every page of a directory.
 
     def __init__(self) -> None:
-        self.resolve_once = functools.lru_cache(maxsize=1 << 16)(self.link_of)
+        self.shared_links = functools.lru_cache(maxsize=256)(self.links_in)
 
     def link_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
         link = resolve(address, base, encoding)
@@ -3056,18 +3052,26 @@ class Linker:
     def rooted(self, values: list[str], links: list[str]) -> list[str]:
         return []
 
+    def links_in(self, directory: str, encoding: str) -> ResolvedLinks:
+        """Most addresses mean the same on every page of a directory. The others give nothing."""
+
+        def link_of(address: str) -> str:
+            needs_page = self.needs_page or address.partition("?")[0][-1:] in ":"
+            return "" if needs_page else self.link_of(address, directory, encoding)
+
+        return ResolvedLinks(link_of)
+
     def join(self, values: list[str], url: str, href: str | None, codec: str) -> list[str]:
         base = self.base_of(url, href and trim(href).partition("#")[0])
         encoding = "utf-8" if codec.startswith("utf-16") else codec
-        links = ResolvedLinks(self.resolve_once, base, encoding)
-        if self.needs_page:
-            links.directory = base
-        if base == self.base_of(url, None):
-            links[""] = url
+        shared = self.shared_links(directory_of(base), encoding)
+        own = ResolvedLinks(lambda address: self.link_of(address, base, encoding))
+        if not href or base == self.base_of(url, None):
+            own[""] = url
         if "".join(values).encode().translate(None, SAFE_IN_FRAGMENT):
             values = [tidy(v) if UNSAFE_IN_FRAGMENT.search(v) else v for v in values]
         parts = map(str.partition, values, itertools.repeat("#"))
-        return [links[address] + mark + fragment for address, mark, fragment in parts]
+        return [(shared[address] or own[address]) + mark + name for address, mark, name in parts]
 
 
 class PreviewLinker(Linker):
