@@ -750,7 +750,7 @@ class Job(NamedTuple):
     condition: tuple[str, str] | None = None  # The header that asks "only if changed".
     body: bytes | None = None
     is_test: bool = False  # It tests the site, so its answer is neither counted nor stored.
-    is_start: bool = False
+    is_start: bool = False  # The cookies that its answer sets are wanted.
 
 
 class Timing(NamedTuple):
@@ -1099,7 +1099,7 @@ DESTRUCTIVE_VERBS = word_set("""
     del delete remove destroy erase trash untrash purge wipe rollback revert undo revoke ban unban
     unsubscribe deactivate uninstall unpublish unapprove unwatch unfollow impersonate
 """)
-# These do so too, where they are a whole segment of a path, as in /subscribe/Guide.
+# These act on a name at the other end of a path, as in /subscribe/Guide or /people/ann/follow.
 SWITCHES = word_set("""
     activate approve bookmark disable dismiss edit enable favorite favourite follow like lock modify
     patrol pin rename reopen star subscribe suspend toggle unblock unlock unpin unstar vote
@@ -1108,8 +1108,8 @@ SWITCHES = word_set("""
 OTHER_VERBS = SWITCHES | word_set("""
     accept add apply archive assign block buy cancel checkout clear clone close confirm copy create
     decline deny drop duplicate empty execute flag flush hide install invite join kill leave mark
-    merge move pay publish rebuild refund reject resend reset restart restore retry run save send
-    set spam start stop submit switch sync update upgrade watch
+    merge move pay prune publish rebuild refund regenerate reject resend reset restart restore retry
+    run save send set spam start stop submit switch sync truncate update upgrade watch
 """)
 # In an administration area, opening the form for something new may already create it.
 ADMIN_WORDS = word_set("new editor customize compose cron import export setup repair")
@@ -1127,8 +1127,8 @@ COMMAND_KEYS = word_set("action do act op cmd command task operation")
 MODE_KEYS = word_set("a f fn func function method mode step")  # These only sometimes hold commands.
 READING_COMMANDS = word_set("""
     backlink browse compare detail details diff display download feed get help history home index
-    images info list log login media pages print raw read recent render revision revisions rss
-    search serve show view
+    info list login media pages print raw read recent render revision revisions rss search serve
+    show view
 """)
 ASSET_ENDINGS = word_set("avif css eot gif ico jpeg jpg js mjs otf png svg ttf webp woff woff2")
 
@@ -1136,7 +1136,7 @@ SIGN_OUT = (
     r"(?:log|sign) ?(?:out|off)|(?:end|destroy|close) ?session|sessions? ?(?:end|destroy)"
     r"|abmelden|ausloggen|d[eé]connexion|se d[eé]connecter|cerrar sesi[oó]n|uitloggen"
 )
-SPECIAL = r"e?sp[eé][cz]i\w+"  # The namespace of MediaWiki's commands, in many languages.
+SPECIAL = r"e?sp[eé][cz]\w+"  # The namespace of MediaWiki's commands, in many languages.
 SIGN_IN = r"(?:wp |service ?|(?:special )?user ?)?(?:log|sign) ?(?:in|on)|sso"
 JOINED_VERB = (
     r"^(?:(?:delete|remove|destroy)(?=[a-z]{4})|del(?=post|user|item|msg|file|comment|row))"
@@ -1185,19 +1185,22 @@ def signs_out(url: str) -> bool:
 
 def offers_sign_out(url: str) -> bool:
     """`signs_out` errs toward holding a link back. This errs the other way, for use as proof."""
-    segments = [] if is_article(url.partition("?")[0]) else segments_of(url)
+    segments = segments_of(url)
     commands = (pair for pair in parameters_of(url) if pair[0] not in TEXT_KEYS or ":" in pair[1])
     names = [*segments[-1:], " ".join(segments[-2:]), *itertools.chain(*commands)]
     exact = compiled(rf"(?:{SPECIAL} )?(?:(?:user|customer|do|wp) ?)?(?:{SIGN_OUT})")
-    return any(exact.fullmatch(" ".join(words_of(name))) for name in names)
+    return any(exact.fullmatch(" ".join(words_of(name))) for name in names) and not is_article(url)
 
 
-def is_article(url: str) -> bool:
-    """Say whether a path is that of a manual's page, or of a wiki's in one of its namespaces."""
-    *folders, name = segments_of(url) or [""]
-    if ":" in name:
-        return not compiled(SPECIAL).match(name.lower())
-    return not MANUAL_FOLDERS.isdisjoint(folders[-1:])
+def is_article(address: str) -> bool:
+    """Say whether an address is that of a manual's page, or of a wiki's such as `howto:logout`."""
+    *folders, name = segments_of(address) or [""]
+    if any(value not in READING_COMMANDS for _, value in parameters_of(address)):
+        return False
+    if ":" not in name:
+        return not MANUAL_FOLDERS.isdisjoint(folders[-1:])
+    in_namespace = compiled(rf"(?i)(?!{SPECIAL}:|javascript:)(?:\w+:)+([-\w]+)").fullmatch(name)
+    return bool(in_namespace and says_sign_out(in_namespace[1]))
 
 
 def signs_in(url: str) -> bool:
@@ -1245,10 +1248,22 @@ def command_acts(words: list[str]) -> bool:
 
 def marked_segment_acts(segment: str) -> bool:
     """Where any path may be a page's name, commands have a mark: `+modify`, `@@edit`, `_move`."""
-    words = words_of(segment)
+    words = list(filter(str.isalpha, words_of(segment)))
     if segment.startswith("_"):  # Folders of files have it too, as `_static` has.
         return has_verb(words) or not (ADMIN_WORDS | SETTINGS_AREAS).isdisjoint(words)
     return segment.startswith(("+", "@@")) and command_acts(words)
+
+
+def acts_on_name(segments: list[str]) -> bool:
+    """Say whether a path has a command for a page or a person that it names, with no id."""
+    if not segments or segments[-1].endswith((".html", ".htm")):
+        return False
+    first, last = segments[0], segments[-1]
+    is_topic = MANUAL_FOLDERS.intersection(segments) or TOPIC_FOLDERS.intersection(segments[-2:])
+    is_switch = (len(segments) > 1 and first in SWITCHES) or (
+        len(segments) > 2 and last in SWITCHES
+    )
+    return (is_switch and not is_topic) or any(map(marked_segment_acts, segments))
 
 
 def path_acts(segments: list[str], has_query: bool) -> bool:
@@ -1265,7 +1280,7 @@ def path_acts(segments: list[str], has_query: bool) -> bool:
         is_slug = "-" in segment and "." not in segment  # As in /12/apple-watch.
         if has_id and has_verb(ends[:1] if is_slug else ends):
             return True
-        if DESTRUCTIVE_VERBS.isdisjoint(ends) and segment not in SWITCHES:
+        if DESTRUCTIVE_VERBS.isdisjoint(ends):
             continue
         # With no id, the object is a name after the verb or before it.
         is_text = dates or segment.endswith((".html", ".htm")) or MANUAL_FOLDERS & set(before)
@@ -1288,7 +1303,7 @@ def looks_like_action(url: str, start_urls: Collection[str]) -> bool:
         return path_acts([*segments[:-1], name if "." not in name else ""], has_query=False)
     if url.partition("?")[0] in start_urls:  # Another view of a page that the user asked for.
         return False
-    if any(map(marked_segment_acts, segments)):
+    if acts_on_name(segments):
         return True
     if area := admin_area(url):
         words = [word for segment in segments for word in words_of(segment)]
@@ -1607,8 +1622,8 @@ def element_traits(tag: str, attributes: dict[str, str]) -> Iterator[str]:
 
 
 def changes_password(attributes: dict[str, str]) -> bool:
-    words = words_of(attributes.get("name", ""))
-    is_named_so = any(word.startswith(("old", "new", "confirm", "repeat")) for word in words)
+    is_telling = compiled(r"(?:old|new|confirm|repeat)(?:pass|pw|$)").match
+    is_named_so = any(map(is_telling, words_of(attributes.get("name", ""))))
     return is_named_so or attributes.get("autocomplete") == "new-password"
 
 
@@ -2535,12 +2550,12 @@ INCLUSION = (
     r"(?m)--8<--|\{!|\{\{[<%#]|\{%-?\s*(?:include|for)|@include|<[A-Z][a-z]|^ *\{\{.*\}\} *$"
     rf"|^ *[:~]{{3,}} ?\{{(?!{TEXT_DIRECTIVES}|code|literal|math|mermaid|toctree)[a-z]"
 )
-# The links of MyST and JSX. Code is matched too, so that it is stepped over.
-OTHER_LINK = rf"""(?mx) {CODE_SPAN}
-    | ^[ ]*[:~]{{3,}}\{{(?:image|figure)\}}[ ]+(?P<image>[^\s*]+)$
+# The links of MyST and JSX. Code and comments are matched too, so that they are stepped over.
+OTHER_LINK = rf"""(?mx) {CODE_SPAN} | \{{`[^`]*`? | <!--(?s:.*?)(?:-->|\Z) | ^[ ]*%.*
+    | ^[ ]*[:~]{{3,}}\{{(?:image|figure)\}}[ ]+(?P<image>[^\s*]+)[ \t]*$
     | \{{(?:doc|download)\}}`(?:[^`<\n]*<)?(?P<role>[^`<>\s]+)>?`
-    | <Link\s(?:[^<>]{{0,500}}\s)?to=\{{?["'](?P<route>[^"'\n]+)["']
-    | \b(?:href|src)=\{{(?:require\()?["'](?P<literal>[^"'\n!]+)["'][)}}]"""
+    | <Link\s(?:[^<>]{{0,500}}\s)?to=\{{?["'](?P<route>[^"'\n]+)["'](?![ ]*\+)
+    | \b(?:href|src)=\{{(?:require\((?=.(?:\.|@site/)))?["'](?P<literal>[^"'\n]+)["'][)}}]"""
 
 
 def blanked(pattern: str, text: str) -> str:
@@ -2560,7 +2575,9 @@ def source_links(text: str, dialect: Dialect) -> Links:
     if dialect.is_source:
         text = compiled(PLACEHOLDER).sub(as_one_word, blanked(TEMPLATE_CODE, text))
     document = BlockFinder(text, dialect)
-    links = links_in_blocks(document, text, other_links(document.blocks))
+    links = links_in_blocks(
+        document, text, other_links(document.blocks) if dialect.is_source else ()
+    )
     for column in links.values, links.written, links.texts:
         column[:] = [cell.replace(SPACE_IN_PLACEHOLDER, " ") for cell in column]
     links.anchors += front_matter(text).get("title", ())
@@ -2574,12 +2591,13 @@ def as_one_word(placeholder: re.Match[str]) -> str:
 
 
 def other_links(blocks: list[Block]) -> Iterator[Found]:
+    """Each is placed at its address. No patch edits them, as they are not escaped as URLs are."""
     for kind, offset, content in blocks:
         has_any = kind != "html" and ("{" in content or "<Link" in content)
         for match in compiled(OTHER_LINK).finditer(content) if has_any else ():
             if form := match.lastgroup:
                 tag = "img" if form == "image" else "a"
-                yield offset + match.start(form), tag, match[form], match[form], ""
+                yield offset + match.start(form), tag, match[form], match[0], ""
 
 
 def note_extensions(blocks: list[Block], links: Links) -> None:
@@ -2593,7 +2611,8 @@ def note_extensions(blocks: list[Block], links: Links) -> None:
         if extras:
             links.anchors.append(heading_slug(InlineFinder(heading._replace(text=title), {}).words))
     # `::: name` is a container if something closes it, and else stands for an API's pages.
-    has_api = compiled(r"(?m)^ *::: \w").search(prose) and not compiled(r"(?m):::$").search(prose)
+    colon_fences = compiled(r"(?m)^ *:{3,} *(\S?)").findall(prose)
+    has_api = 2 * colon_fences.count("") < len(colon_fences)
     has_hook = any(heading.text.lstrip().startswith("<!--") for heading in headings)
     if has_api or has_hook or not prose.strip() or compiled(INCLUSION).search(without_code(prose)):
         links.traits.add(Trait.DYNAMIC)
@@ -3056,7 +3075,8 @@ class Linker:
         """Most addresses mean the same on every page of a directory. The others give nothing."""
 
         def link_of(address: str) -> str:
-            needs_page = self.needs_page or address.partition("?")[0][-1:] in ":"
+            path = address.partition("?")[0]
+            needs_page = self.needs_page or not path or path.endswith(":")  # As `http:?a` does.
             return "" if needs_page else self.link_of(address, directory, encoding)
 
         return ResolvedLinks(link_of)
@@ -3519,7 +3539,11 @@ GENERATORS = {
         finds_files_from_root=True,
     ),
     "Hugo, set up in JSON": Generator(
-        r"config\.json", "content", "static", telltale='(?i)"baseurl"', finds_files_from_root=True
+        r"config\.json",
+        "content",
+        "static",
+        telltale='"(?:languageCode|taxonomies|disableKinds|permalinks|markup)"',
+        finds_files_from_root=True,
     ),
     "Zola": Generator(r"zola\.toml", "content", "static themes/*/static"),  # Or as Hugo's row.
     "Jekyll": Generator(r"_config\.(?:ya?ml|toml)", ".", setting="source"),
@@ -3575,10 +3599,13 @@ def route_key(path: str) -> str:
 
 
 def is_route_of(path: str, file: str) -> bool:
-    """A route may lose a page's capitals and numbers, but it gains none."""
+    """A route may lose a page's capitals and numbers but gains none, so each of its names is a part
+    of the file's path, as that is written or in lower case.
+    """
     route = compiled(PAGE_ENDING).sub("", unquote(path).rstrip("/")).removesuffix("/index")
-    spellings = unquote(file) + unquote(file).lower().replace(" ", "-")
-    return all(name in spellings for name in route.split("/"))
+    written = unquote(file)
+    lowered = written.lower().replace(" ", "-")
+    return all(name in written or name in lowered for name in route.split("/"))
 
 
 def text_in(file: str, most: int = -1) -> str:
@@ -4211,7 +4238,7 @@ def slots_of(links: Links, n: int, text: str, offset: int) -> Iterable[Slot]:
         start, end = start + angled, end - angled
         is_there = unescape_markdown(text[start:end]).replace("\\", "%5C") == value
         return [(start, end, in_markdown)] if is_there else []
-    if not text.startswith(written, offset):  # It is escaped once more, as in a notebook.
+    if not text.startswith(written, offset):  # It is in a notebook's JSON, or in a directive.
         return []
     if written.startswith("<") and written != f"<{value}>":
         return slots_in_tag(text, offset, value)
@@ -7115,7 +7142,7 @@ class Navigator:
         self.options = setup.options
         self.cookies = setup.access.cookies
         # A start page may renew the user's cookies. Sending the old ones again can look like theft.
-        self.renewed: dict[tuple[str, str, str], Cookie] = {}
+        self.renewed: list[Cookie] = []
         self.mirror = setup.mirror
         self.scope = scope
         self.answers = answers
@@ -7155,20 +7182,24 @@ class Navigator:
             if is_redirect and answer.status:
                 redirects.append(Redirect(answer.status, url))
         if is_start and cookies and self.cookies.header_for(url):
-            self.renewed.update({(c.domain, c.path, c.name): c for c in cookies if c.value})
+            self.renew(cookies)
         return Chain(url, answer, redirects or (), cached or (), fragment)
+
+    def renew(self, cookies: list[Cookie]) -> None:
+        """A deleted cookie is only no longer renewed, since the user's own may be the login."""
+        latest = {(c.domain, c.path, c.name): c for c in (*self.renewed, *cookies)}
+        self.renewed = [cookie for cookie in latest.values() if cookie.value]
 
     def with_cookies(self, job: Job, of_chain: list[Cookie]) -> Job:
         given = self.cookies.header_for(job.url) if is_web(job.url) else ""
-        if not (given or of_chain):
-            return job
-        in_chain = self.cookies.header_for(job.url, of_chain) if of_chain else given
+        # Only where the user's cookies go are actions held back. A start is always asked alike.
+        renewed = self.renewed if given and not job.is_start else []
+        if not (renewed or of_chain):
+            return job._replace(cookie=given) if given else job
+        cookie = self.cookies.header_for(job.url, [*renewed, *of_chain])
         # With a new cookie, the same URL is a new question and no loop.
-        key = job.key if in_chain == given else f"{job.key}\n{in_chain}"
-        if not (given and self.renewed):
-            return job._replace(key=key, cookie=in_chain)
-        cookie = self.cookies.header_for(job.url, [*self.renewed.values(), *of_chain])
-        return job._replace(key=key, cookie=cookie)
+        is_new = of_chain and (renewed or cookie != given)
+        return job._replace(key=f"{job.key}\n{cookie}" if is_new else job.key, cookie=cookie)
 
     # Links
 
@@ -8128,6 +8159,10 @@ class Findings:
         return set(map(self.display.page, self.pages))
 
     @functools.cached_property
+    def actions(self) -> set[str]:
+        return {result.url for result in self.results if result.reason == "action"}
+
+    @functools.cached_property
     def has_blind_spots(self) -> bool:
         """Whether a page that was not read may only lie behind a failed or skipped link."""
         return bool(self.driver.missing_sitemaps) or any(map(hides_pages, self.results))
@@ -8136,7 +8171,8 @@ class Findings:
 def hides_pages(result: Result) -> bool:
     if result.status in (404, 410) or not result.internal or result.reason == "soft-404":
         return result.start
-    is_held_back = result.reason in ("action", "variant", "nofollow", "robots")
+    # An action is held back on every run alike, so only its own page is out of sight.
+    is_held_back = result.reason in ("variant", "nofollow", "robots")
     is_unread = result.is_problem and result.reason not in ("anchor", "bad-url", "unbuilt")
     return is_held_back or is_unread
 
@@ -8390,6 +8426,10 @@ class BaselineKeys:
     def pages_read(self) -> set[str]:
         return set(map(self.page_key, self.findings.pages_read))
 
+    @functools.cached_property
+    def actions(self) -> set[str]:
+        return set(map(self.page_key, self.findings.actions))
+
     def was_in_sight(self, page: str) -> bool:
         """Say whether this run has read a page, or would have if it were still there."""
         findings, options = self.findings, self.findings.options
@@ -8399,7 +8439,8 @@ class BaselineKeys:
             return bool(findings.tree.targets) and not os.path.exists(unquote(page))
         is_limited = options.internal != "follow" or options.depth is not None or options.within
         is_filtered = options.exclude or options.include or options.ignore
-        return bool(self.home) and not (is_limited or is_filtered or findings.has_blind_spots)
+        may_be_hidden = findings.has_blind_spots or page in self.actions
+        return bool(self.home) and not (is_limited or is_filtered or may_be_hidden)
 
 
 # == Hints =========================================================================================
@@ -8842,7 +8883,8 @@ class History:
         every_link += self.findings.crawler.link_depths.values()
         if problem.reach != self.reach or any(problem.link in links for links in every_link):
             return False
-        return saw_all or self.findings.pages_read >= set(problem.pages.split("\n"))
+        unread = set(problem.pages.split("\n")) - self.findings.pages_read
+        return not unread or (saw_all and unread.isdisjoint(self.findings.actions))
 
     def save(self) -> None:
         self.store.save_problems(self.open.values())
@@ -9153,7 +9195,8 @@ class Patcher:
         def link_of(value: str) -> str:
             return linker.join([value], file, links.base, encoding)[0]
 
-        new_values = (self.new_value(value, link_of) for value in links.values)
+        is_source = isinstance(linker, SourceLinker)
+        new_values = (self.new_value(value, link_of, is_source) for value in links.values)
         if not encoding.startswith("utf"):
             new_values = (new and escape(new, UNSAFE) for new in new_values)
         with contextlib.suppress(UnicodeError):
@@ -9165,7 +9208,7 @@ class Patcher:
                 return mark + patched.encode(encoding, "surrogateescape")
         return data
 
-    def new_value(self, value: str, link_of: Callable[[str], str]) -> str | None:
+    def new_value(self, value: str, link_of: Callable[[str], str], is_source: bool) -> str | None:
         link = link_of(value)
         url = link.partition("#")[0]
         address, mark, fragment = trim(value).partition("#")
@@ -9179,15 +9222,26 @@ class Patcher:
             if is_file(url) and (scheme := missing_scheme(address)):
                 address = scheme + address
             else:
-                address = self.address_like(address, target, link_of) or address
+                address = self.address_like(address, target, link_of, is_source) or address
         new = address + mark + fragment
         return None if new == trim(value) else new
 
-    def address_like(self, old: str, target: str, link_of: Callable[[str], str]) -> str | None:
+    def address_like(
+        self, old: str, target: str, link_of: Callable[[str], str], is_source: bool
+    ) -> str | None:
         """Spell a target in an old address's style, if the page would then really lead there."""
         if not is_file(target):
             return target.partition(":")[2] if old.startswith("//") and target[4] == "s" else target
         path, mark, query = old.partition("?")
+        candidates = [parent_of(path) + name_of(target)]
+        # Among a generator's sources we accept more than it does, except from page to page.
+        if not is_source or (file_kind(target) in MARKDOWN_KINDS and not path.startswith("/")):
+            candidates += sorted(self.paths_like(path, target), key=len)
+        new = next((c for c in candidates if c and link_of(c).removesuffix(LISTING) == target), "")
+        return new and (new if old.isascii() else readable(new)) + mark + query
+
+    def paths_like(self, path: str, target: str) -> Iterator[str]:
+        """Yield paths that start as this one does and end as the target does."""
         steps = target.split("/")
         tails = ["/".join(steps[n:]) for n in reversed(range(1, len(steps)))]
         if compiled(ABSOLUTE).match(path) or path.startswith("/"):
@@ -9196,10 +9250,7 @@ class Patcher:
             heads = [head for head in heads if head.startswith(origin_of(path) + "/")]
         else:
             heads = ["./" * path.startswith("./"), *("../" * n for n in range(1, len(steps)))]
-        candidates = (head + tail for head in heads for tail in tails)
-        fitting = [c for c in candidates if c and link_of(c).removesuffix(LISTING) == target]
-        new = min(fitting, key=len, default=None)
-        return new and (new if old.isascii() else readable(new)) + mark + query
+        return (head + tail for head in heads for tail in tails)
 
 
 def git_name(prefix: str, path: str) -> str:

@@ -482,6 +482,7 @@ ACTIONS = """
     /user/delete/alice /delete-post/my-slug /posts/my-slug/delete-comment /delpost.php?id=3
     /user/settings/runners /+modify/Guide /+quicklink/Guide /+bookmark?time=1 /page/@@sharing
     /subscribe/Guide /people/ann/follow /notes/Tea/edit /guide/_settings/ /guide/_move/
+    /p?action=rotate_log /p?action=truncate_history
     /item?id=3&deleteitem=1 /?mode=approve&id=3 /?f=doDelete /item/7/delete.js /delete/logo.png
     /p?action=delete_history /admin/ /blog/wp-admin/users.php /administrator/index.php
 """.split()
@@ -492,6 +493,7 @@ READINGS = """
     /products/123/apple-watch /docs/install/?lang=en /archive?page=2 /icons/16/delete.png
     /src/1234abcd/install.md /wiki/TracInstall?action=history /docs/config/settings
     /+history/Guide /+serve/a.css /repo/+/main/a /_static/a /docs/editor/edit /subscribe /c++/a
+    /docs/components/toggle/usage /products/lock /img/star/full.png /_archive/2019.html /wiki/+44
     /delivery?id=3 /docs/account/delete-account /?mode=list
     /list?page_token=x /search?q=remove /catalog/outdoor /blog/office
 """.split()
@@ -1248,11 +1250,17 @@ def test_a_generator_is_generous_only_where_it_must_be(files, dead):
     ("config", "text", "dead"),
     [
         ("conf.py", "```{list-table}\n* - [x](1.md)\n```\n~~~{note}\n[x](2.md)\n~~~", "1.md 2.md"),
-        ("conf.py", "```{figure} 1.png\n[x](2.md)\n```\n:::{image} 3.png\n:::", "1.png 2.md 3.png"),
+        (
+            "conf.py",
+            "```{figure} 1.png\n[x](2.md)\n```\n:::{image} 3.png \n:::",
+            "1.png 2.md 3.png",
+        ),
         ("conf.py", "{download}`it <1.pdf>` ``{download}`no.pdf` ``", "1.pdf"),
+        ("conf.py", "% {download}`no.zip`\n\nA <!-- {download}`no.zip` -->", ""),
+        ("../siteConfig.js", '<Link to={"/no/" + id}><img src={require("npm/no.png")} />', ""),
         ("conf.py", "````md\n```{image} no.png\n```\n````", ""),
         ("conf.py", "[x](#far-label) [y](far-label) [z](#gone)", "a.md#gone"),
-        ("conf.py", ":::{note}\n[x](#gone)\n:::", "a.md#gone"),
+        ("conf.py", ":::{note}\n[x](#gone)\n::: ", "a.md#gone"),
         (".vitepress/config.ts", "::: porada\n[x](#gone)\n:::", "a.md#gone"),
         ("../mkdocs.yml", '=== "A tab"\n``` { .sh #id }\n```\n[x](#a-tab) [y](#id)', ""),
         ("../mkdocs.yml", "## [`Enum`][enum.Enum]\n[x](#enum) [y](#gone)", "a.md#gone"),
@@ -1269,7 +1277,13 @@ def test_the_links_and_anchors_of_a_generators_own_syntax(config, text, dead):
 
 
 @pytest.mark.parametrize(
-    "text", ["::: package.module", "{{ body }}", "## <!-- hook -->", "```{include} b.md\n```"]
+    "text",
+    [
+        "::: package.module\n\n::: tip\n:::",
+        "{{ body }}",
+        "## <!-- hook -->",
+        "```{include} b.md\n```",
+    ],
 )
 def test_an_anchor_that_the_build_may_add_is_unverified(text):
     write({"mkdocs.yml": "", "docs/a.md": f"[x](#made)\n\n{text}"})
@@ -1278,7 +1292,7 @@ def test_an_anchor_that_the_build_may_add_is_unverified(text):
 
 def test_a_route_may_lose_a_pages_capitals_and_numbers_and_gains_none():
     routes = "/guide/set-up", "/01-Guide/Set-Up/", "/GUIDE/set-up", "/guide/9-set-up"
-    write({"config.json": '{"baseURL": ""}', "content/01-Guide/Set-Up.md": ""})
+    write({"config.json": '{"languageCode": ""}', "content/01-Guide/Set-Up.md": ""})
     write({"content/a.md": " ".join(f"[x]({route})" for route in routes)})
     assert list(problems(check("content"))) == ["content/GUIDE/set-up", "content/guide/9-set-up"]
 
@@ -1805,7 +1819,10 @@ def cookie_file(value="good"):
         (links("/staff"), "links ask for a login"),
         (reply(401), "links ask for a login"),
         (links("/w?title=Special:UserLogin"), "offer to sign in"),
-        ("<form><input type=password name=Holder$current-password></form>", "offer to sign in"),
+        (
+            "<form><input type=password name=Holder$news_current-password></form>",
+            "offer to sign in",
+        ),
         (links("/login", "/help/log-out", "/blog/how-to-log-out"), "offer to sign in"),
         (links("/login") + "<a href='/w?id=howto:logout'>logout</a>", "offer to sign in"),
         (links("/login") + "<a href=/w.php/notes:logout>logout</a>", "offer to sign in"),
@@ -1831,6 +1848,9 @@ def test_a_login_that_does_not_hold_changes_no_record(site, for_strangers, sign)
         "<form action=/logout>",
         "<a href=/users/sign_out data-method=delete>",
         "<a href=#>Log out</a>",
+        "<a href=javascript:void(0)>Log out</a>",
+        "<a href=/task:login.logout/logout-nonce:ab12>Log out</a>",
+        "<a href=/support/logout?next=/>",
         "<a href=/wiki/Spezial:Abmelden>Abmelden</a>",
         "<a href=/wiki/doku.php?do=logout>",
         "<a href data-url=/user/logout>",
@@ -1875,6 +1895,15 @@ def test_cookies_that_the_start_renews_are_sent_and_the_state_still_serves(site,
     sent = [request.headers for request in site.log if request.target == "/a"]
     assert [headers["cookie"] for headers in sent] == ["sid=new0", "sid=new1"]
     assert "if-none-match" in sent[1] and b"new0" not in Path("s.db").read_bytes()
+
+
+def test_a_renewed_cookie_may_be_deleted_or_set_back(site):
+    site["/"] = redirect("/home", 302, ["Set-Cookie: next=1", "Set-Cookie: sid=new"])
+    site["/home"] = reply(200, links("/back"), headers=["Set-Cookie: next=; Max-Age=0"])
+    set_back = redirect("/back", 302, ["Set-Cookie: sid=good"])
+    site["/back"] = lambda request: "ok" if is_member(request) else set_back
+    assert check(site / "/", cookies=cookie_file()).is_ok
+    assert [r.headers["cookie"] for r in site.log if r.target == "/back"] == ["sid=new", "sid=good"]
 
 
 def test_a_stopped_run_with_a_login_is_mirrored_once_it_is_resumed(site):
@@ -2546,6 +2575,15 @@ def test_a_page_that_was_held_back_fixes_nothing_and_keeps_its_baseline(site):
     reports = [crawl(site / "/", state="s.db", write_baseline="known.txt") for _ in range(2)]
     assert (reports[1].pages[site / "/a?1"].reason, reports[1].fixed) == ("nofollow", [])
     assert "/a?1 /gone" in Path("known.txt").read_text()
+
+
+def test_an_action_hides_its_own_page_and_no_other(site):
+    site["/"] = in_turn(links("/admin/", "/old"), links("/admin/"))
+    site["/admin/"], site["/old"] = links("/1"), links("/2")
+    crawl(site / "/", state="s.db", write_baseline="known.txt")
+    report = crawl(site / "/", state="s.db", write_baseline="known.txt", username="ann")
+    assert report.fixed == [site / "/2"]
+    assert Path("known.txt").read_text().endswith("\n\n/admin/ /1\n")
 
 
 def test_a_link_in_doubt_that_dies_is_news(site, other):
@@ -3287,6 +3325,15 @@ def test_a_patch_counts_past_front_matter_and_leaves_a_file_that_lacks_the_ancho
     repository({"a.md": page.format("B.md"), "b.md": "# There"})
     patched(".")
     assert Path("a.md").read_text() == page.format("b.md")
+
+
+def test_among_a_generators_sources_a_patch_writes_only_what_the_generator_will_find():
+    page = "[a](/g/{}) ![b](@site/static/img/{}) [c]({}) ![d](moved.png) {{download}}`Data.csv`"
+    names = "docusaurus.config.js", "docs/g/data.csv", "docs/h/far.md", "static/img/logo.png"
+    repository(dict.fromkeys([*names, "docs/h/moved.png"], ""))
+    write({"docs/g/a.md": page.format("Data.csv", "Logo.png", "far.md")})
+    patched(".")
+    assert Path("docs/g/a.md").read_text() == page.format("data.csv", "logo.png", "h/far.md")
 
 
 # == E-mail ========================================================================================
