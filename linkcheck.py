@@ -5973,7 +5973,8 @@ FAILURES_IN_A_ROW = 3  # So many call the host into question.
 MOST_SILENCES = 8  # Time-outs from a host that has never answered.
 EXTRA_ROUNDS = 2  # Where so many URLs fail that the control URL may be exempt from a limit.
 EXTRA_TRIES = 12  # At most, for a URL whose failures were put down to its host.
-BATCH_SECONDS = 0.04  # A fast host's jobs go out in batches that take about this long.
+BATCH_SECONDS = 0.04  # A fast host's jobs go out in batches that take about this long,
+FIXED_BATCH_SECONDS = 0.2  # or this, where the window is fixed and so needs no quick news.
 LARGEST_BATCH = 64
 
 
@@ -6047,7 +6048,8 @@ class Window:
         if self.size < self.first:
             self.size += 1 / self.size
         elif slowdown > 1.7:
-            self.size = max(self.first, self.size - 0.4)
+            # The average lags, so narrowing stops a little above what the host is seen to serve.
+            self.size = max(self.first, min(self.size, 1.3 * len(self.answered)), self.size - 0.4)
             self.growth = min(self.growth, 0.2)
         elif slowdown < 1.25 and is_limiting and self.best_latency > NEARBY:
             # New connections take a while to load the server, so the window may not run far ahead
@@ -6427,7 +6429,8 @@ class Scheduler:
             host.in_flight -= 1
             self.in_flight -= 1
             self.spare_batches.discard(batch)
-            fitting = batch.size * BATCH_SECONDS / (time.monotonic() - batch.started + 1e-4)
+            seconds = FIXED_BATCH_SECONDS if host.options.per_host else BATCH_SECONDS
+            fitting = batch.size * seconds / (time.monotonic() - batch.started + 1e-4)
             host.batch_size = max(1, min(int(fitting), 4 * batch.size, LARGEST_BATCH))
         host.settle()
         self.wake(host)

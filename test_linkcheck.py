@@ -2120,6 +2120,7 @@ def simulate(monkeypatch, urls, server, internal=False, **options):
     clock, starts, out = Clock(), [], []
     monkeypatch.setattr(linkcheck, "time", clock)
     monkeypatch.setattr(linkcheck, "FIRST_BACKOFF", 0.5)
+    monkeypatch.setattr(linkcheck, "LARGEST_BATCH", 1)
     access = linkcheck.Access(linkcheck.load_options(options), linkcheck.Targets(urls[:1]))
     scheduler = linkcheck.Scheduler(access)
     for url in urls:
@@ -2226,6 +2227,16 @@ def test_the_window_narrows_at_a_failure():
     for _ in range(9):
         window.note_failure(started=1)
     assert window.size == 128
+
+
+def test_slow_answers_narrow_the_window_only_to_what_the_host_serves(monkeypatch):
+    clock, window = Clock(), linkcheck.Window(8)
+    monkeypatch.setattr(linkcheck, "time", clock)
+    window.size = 60
+    for latency in [0.03] * 20 + [0.09] * 300:
+        clock.now += 0.0026  # So twelve answers come in the time that the quickest took.
+        window.note_answer(linkcheck.Timing(latency), is_limiting=False)
+    assert 12 < window.size < 18
 
 
 @pytest.mark.parametrize(
