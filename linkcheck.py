@@ -1508,7 +1508,7 @@ LINK_TEXT_REACH = 4000  # More than LINK_TEXT can look ahead.
 DULL_NAME = rf"(?!(?:{'|'.join(sorted(NOTABLE_TAGS))})[ \t\n/>])[a-z][-a-z0-9]*{POSSESSIVE}"
 DULL_ATTRIBUTES = rf"""(?:[ \t\n]+{POSSESSIVE}(?:
       class="[^"]*"
-    | (?!id\b|style|href|name|xlink|background|data-(?:turbo-)?method)[a-z][-a-z0-9]*{POSSESSIVE}
+    | (?!id\b|style|href\b|name|xlink|background|data-(?:turbo-)?method)[a-z][-a-z0-9]*{POSSESSIVE}
       (?:="[^"]*"|='[^']*'|=[^{SPACE}"'>][^{SPACE}>]*|)
     | style="[^"(&@]*(?:(?<![lLtT])\([^"(&@]*){{0,4}}"  # Neither url( nor image-set( nor @import.
     )){{0,32}}{POSSESSIVE}"""
@@ -1520,9 +1520,11 @@ NEXT_PLAIN_LINK = rf"""(?x) [^<]* (?: <(?:
             /(?!svg)[a-z][a-z0-9]*{POSSESSIVE}>
           | (?:span|div|code|li|p|td)(?:\ class="[^"]*"|)>  # The commonest, tried first for speed.
           | {DULL_NAME}{DULL_END}
+          | !--[^>]*{POSSESSIVE}>(?<=-->)
         ) [^<]*{POSSESSIVE} ){{0,500}}{POSSESSIVE}
     (?:   (<a{DULL_ATTRIBUTES}[ \t\n]+href{CAPTURED_VALUE}{DULL_END}) (?=(%s))
-        | <(?:(?:a|{DULL_NAME}){DULL_ATTRIBUTES}[ \t\n]+id|a\ name){CAPTURED_VALUE}{DULL_END}
+        | <(?:(?:a|{DULL_NAME}){DULL_ATTRIBUTES}[ \t\n]+id|a\ name){CAPTURED_VALUE}
+          (?:\ (?:id|name)="\4"|) {DULL_END}  # Many generators give the same name twice.
         | )"""
 
 
@@ -1665,7 +1667,7 @@ def parse_element(written: str) -> Element:
     name_end = match_end(TAG_NAME, written, 0)
     tag, attributes = written[1:name_end].lower(), TagParser(written, name_end).attributes
     naming = ("id", "name") if tag == "a" else ("id",)
-    anchors = [attributes[name] for name in naming if name in attributes]
+    anchors = list({attributes[name]: None for name in naming if name in attributes})
     links = list(attribute_links(tag, attributes))
     return Element(tag, attributes, links, anchors, list(element_traits(tag, attributes)))
 

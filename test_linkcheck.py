@@ -606,7 +606,7 @@ class HtmlParserOracle(html.parser.HTMLParser):
         if "url(" in attributes.get("style", ""):
             self.links.append((line, column + 1, "style", "u"))
         names = ["id", "name"] if tag == "a" else ["id"]
-        self.anchors += [attributes[name] for name in names if name in attributes]
+        self.anchors += {attributes[name]: None for name in names if name in attributes}
 
 
 class SecondTierOnly(linkcheck.LinkParser):
@@ -619,7 +619,7 @@ def mixed_case(pick, word):
 
 
 def random_tag(pick, tag, values, gaps):
-    names = "href href id name class src style title data-id background".split()
+    names = "href href id name class src style title data-id hreflang background".split()
     forms = ['="%s"', '="%s"', "='%s'", "=%s", " = '%s'"]
     attributes = (
         pick.choice(gaps)
@@ -633,6 +633,7 @@ def random_tag(pick, tag, values, gaps):
 def tidy_markup(pick):
     """Markup that every version of html.parser reads as a browser does."""
     values, texts = ["x", "y#z", "url(u)", "rgb(1)", "a&amp;b", "é"], ["", "", "\n", "text " * 70]
+    texts += ['<a id="x" name="x">', '<a name="x" id="y">', "<!-- <a href=no -->"]
     texts += ["<!-- <a href=no> -->", "<script>'<a href=no>'</script>", "</a>", "1 < 2"]
     tags = pick.choices("a a a p span img link td".split(), k=400)
     return "".join(random_tag(pick, tag, values, " \n") + pick.choice(texts) for tag in tags)
