@@ -1153,6 +1153,10 @@ def words_of(name: str) -> list[str]:
     return [word.lower() for word in compiled(r"[A-Z]+(?![a-z])|[^\W_][^\W_A-Z]*").findall(stem)]
 
 
+def phrase_of(name: str) -> str:
+    return " ".join(words_of(name))
+
+
 def segments_of(url: str) -> list[str]:
     path = path_of(url).partition("?")[0]
     return [unquote(segment.partition(";")[0]) for segment in path.split("/") if segment]
@@ -1174,7 +1178,7 @@ def says_sign_out(name: str) -> bool:
 
 
 def says_sign_in(name: str) -> bool:
-    return bool(compiled(SIGN_IN).fullmatch(" ".join(words_of(name))))
+    return bool(compiled(SIGN_IN).fullmatch(phrase_of(name)))
 
 
 def signs_out(url: str) -> bool:
@@ -1189,7 +1193,7 @@ def offers_sign_out(url: str) -> bool:
     commands = (pair for pair in parameters_of(url) if pair[0] not in TEXT_KEYS or ":" in pair[1])
     names = [*segments[-1:], " ".join(segments[-2:]), *itertools.chain(*commands)]
     exact = compiled(rf"(?:{SPECIAL} )?(?:(?:user|customer|do|wp) ?)?(?:{SIGN_OUT})")
-    return any(exact.fullmatch(" ".join(words_of(name))) for name in names) and not is_article(url)
+    return any(exact.fullmatch(phrase_of(name)) for name in names) and not is_article(url)
 
 
 def is_article(address: str) -> bool:
@@ -1248,10 +1252,12 @@ def command_acts(words: list[str]) -> bool:
 
 def marked_segment_acts(segment: str) -> bool:
     """Where any path may be a page's name, commands have a mark: `+modify`, `@@edit`, `_move`."""
+    if not segment.startswith(("+", "@@", "_")):
+        return False
     words = list(filter(str.isalpha, words_of(segment)))
     if segment.startswith("_"):  # Folders of files have it too, as `_static` has.
         return has_verb(words) or not (ADMIN_WORDS | SETTINGS_AREAS).isdisjoint(words)
-    return segment.startswith(("+", "@@")) and command_acts(words)
+    return command_acts(words)
 
 
 def acts_on_name(segments: list[str]) -> bool:
@@ -1488,8 +1494,8 @@ RAW_TEXT = word_set("script style textarea title xmp iframe noembed noframes pla
 NOTABLE_TAGS = {*LINK_ATTRIBUTES, *RAW_TEXT, "base", "svg", "template"}
 SPACE = " \t\n\f\r"
 
-# No repeat below gains by backtracking, and saying so is a fifth faster where Python has sound
-# possessive repeats.
+# This marks a repeat that gains nothing by backtracking. Saying so is a fifth faster, where Python
+# has sound possessive repeats.
 POSSESSIVE = "+" if sys.version_info >= (3, 11, 5) else ""
 
 # Any tag, as the HTML standard delimits it.
@@ -2885,12 +2891,13 @@ def declared_labels(data: bytes, kind: str) -> Iterator[str]:
     head = data.decode("latin-1")
     if kind == "css":
         yield from re.findall(r'^@charset "([-\w:.]{1,40})";', head[:60])
-    elif kind in ("html", "xhtml"):
-        for attributes in meta_attributes(head) if kind == "html" else ():
+    if kind == "html":
+        for attributes in meta_attributes(head):
             if "charset" in attributes:
                 yield from CHARSET.findall(f"charset={attributes['charset']}")
             elif attributes.get("http-equiv", "").lower() == "content-type":
                 yield from CHARSET.findall(attributes.get("content", ""))
+    if kind in ("html", "xhtml"):
         yield from re.findall(r"""^<\?xml[^>]*encoding=["']([-\w:.]{1,40})""", head[:200])
 
 
@@ -2968,13 +2975,11 @@ def survey_of(markup: str, links: Links, url: str) -> tuple[list[str], list[str]
     words = visible_text(markup)
     headings = compiled(r"(?is)<h[12]\b[^<>]*>(.{0,300}?)</h").findall(markup)[:2]
     prominent = " ".join([links.title or "", *headings, words if len(words) < 500 else ""])
-    onward = (trim(value) for tag, value in zip(links.tags, links.values) if tag in LEADING_TAGS)
-    leads_on = any(site_of(resolve(v, url)) == site_of(url) for v in onward if v[:1] not in "#")
     # A shell for scripts may say "Loading", or at more length that it needs them.
     is_bare = len(words) < (200 if {"a", "img"}.isdisjoint(links.tags) else 20)
     traits = {
         Trait.BLANK: not words,
-        Trait.DRAWN: Trait.SCRIPT in links.traits and is_bare and not (leads_on or links.refresh),
+        Trait.DRAWN: Trait.SCRIPT in links.traits and is_bare and not leads_on(links, url),
         Trait.ERROR: compiled(SAYS_ERROR).search(without_echo(prominent, url)),
     }
     whole = " ".join([links.title or "", words, *links.values])
@@ -2986,6 +2991,13 @@ def survey_of(markup: str, links: Links, url: str) -> tuple[list[str], list[str]
         versions.append(title)  # The rest of an error page may be suggestions that change.
     letters = (compiled(r"\b[^\W\d]+\b").findall(version) for version in versions)
     return [name for name in traits if traits[name]], [digest(" ".join(each)) for each in letters]
+
+
+def leads_on(links: Links, url: str) -> bool:
+    """Say whether a page refreshes, or has a link to another page of its site."""
+    onward = (trim(value) for tag, value in zip(links.tags, links.values) if tag in LEADING_TAGS)
+    sites = (site_of(resolve(value, url)) for value in onward if value[:1] not in "#")
+    return bool(links.refresh) or site_of(url) in sites
 
 
 def without_echo(text: str, url: str) -> str:
@@ -3011,7 +3023,7 @@ def login_traits(markup: str, url: str) -> set[str]:
 
 @functools.lru_cache(maxsize=4096)
 def mentions_login(text: str) -> bool:
-    return bool(compiled(f"{SIGN_OUT}|{SIGN_IN}").search(" ".join(words_of(unquote(text)))))
+    return bool(compiled(f"{SIGN_OUT}|{SIGN_IN}").search(phrase_of(unquote(text))))
 
 
 def labels_article(markup: str, label: re.Match[str]) -> bool:
@@ -3030,7 +3042,7 @@ def address_trait(url: str) -> str:
 
 
 def label_trait(label: str) -> str:
-    words = " ".join(words_of(unescape_attribute(label)))
+    words = phrase_of(unescape_attribute(label))
     if compiled(SIGN_OUT).fullmatch(words):
         return Trait.SIGN_OUT
     return Trait.SIGN_IN if says_sign_in(words) else ""
@@ -3452,6 +3464,10 @@ class Tree:
             return self.root
         work_tree = self.work_tree(parent_of(link)) if file_kind(link) in MARKDOWN_KINDS else None
         return work_tree or self.target_above(link)
+
+    def site_root(self, link: str) -> str | None:
+        """Return the top of the built site that a file is in, whatever work tree holds that."""
+        return self.root or self.target_above(link)
 
     def target_above(self, link: str) -> str | None:
         """Return the outermost directory target that holds a file."""
@@ -4004,7 +4020,7 @@ class FileServer:
             return Response(403, detail=error.strerror or "")
 
     def redirect(self, link: str, file: str | None) -> Response | None:
-        root = self.tree.root or self.tree.target_above(link)
+        root = self.tree.site_root(link)
         if not (root and link.startswith(root)) or file_kind(link) in MARKDOWN_KINDS:
             return None
         rule = self.redirects(root).rule_for(link[len(root) - 1 :])
@@ -4042,7 +4058,7 @@ class FileServer:
         with open(file_path(job.url), "rb", buffering=0) as file:
             chunks = iter(functools.partial(file.read, CHUNK), b"")
             page = self.reader.read(Body(kind, chunks), job, linker)
-        if page and isinstance(linker, SourceLinker):
+        if page and isinstance(linker, SourceLinker) and linker.project.generator.label:
             page = linker.project.with_labels(page, job.url)
         return Response(200, page=page)
 
@@ -8305,10 +8321,12 @@ def start_fault(chain: Chain, visit: Visit) -> str | None:
 
 def abandoned_host(findings: Findings) -> str | None:
     for visit in findings.visits.values():
-        chain, reason = visit.chain, visit.verdict and visit.verdict.reason
-        is_given_up = chain and (chain.response.abandoned or reason == "host-down")
-        if chain and reason and is_given_up and findings.scope.is_internal(chain.end):
-            return f"gave up on {site_of(chain.end)} ({reason}: {REASONS[reason].remedy})"
+        if not (visit.chain and visit.verdict):
+            continue
+        end, reason = visit.chain.end, visit.verdict.reason or ""
+        is_given_up = visit.chain.response.abandoned or reason == "host-down"
+        if reason and is_given_up and findings.scope.is_internal(end):
+            return f"gave up on {site_of(end)} ({reason}: {REASONS[reason].remedy})"
     return None
 
 
@@ -8614,7 +8632,7 @@ class Hinter:
         if sibling and (spelling(sibling) == spelling(name) or not namesakes):
             found = folder + sibling
         elif not (found or sibling) and len(namesakes) == 1:
-            root = self.tree.root or self.tree.target_above(link) or origin_of(link)
+            root = self.tree.site_root(link) or origin_of(link)
             paths = (each.removeprefix(root.rstrip("/")) for each in (link, *namesakes))
             found = namesakes[0] if may_have_moved(*paths) else None
         if not (found and is_file(found)):
@@ -8633,7 +8651,7 @@ class Hinter:
         pretty = link.removesuffix("/") + ".html"
         if pretty in self.alive and not self.tree.pretty_urls:
             return f"{self.display.link(pretty)}, with --pretty-urls"
-        root = self.tree.root or self.tree.target_above(link)
+        root = self.tree.site_root(link)
         if not root or link not in self.lost_from_root or not link.startswith(root):
             return None
         path = link[len(root) :]
