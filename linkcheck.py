@@ -13,61 +13,58 @@ Facts are collected first and judged afterwards:
 A new verdict starts at REASONS, a new kind of file at EXTRACTORS, and a new format at FORMATS.
 Each section has one job and uses only the sections above it:
 
-  What everything shares
-    Text              bytes to text, and text for people
-    Options           every option, declared once for flags, config keys and keywords
-    Records           what passes between the sections
-    URLs              kinds of link, and resolving as the WHATWG URL standard does
-    Actions           addresses that act when they are requested with a login
-    Targets           what the user typed, as start URLs and paths
-  Reading
-    CSS               links in stylesheets
-    HTML              the streaming link extractor
-    Markdown          links and heading anchors, as GitHub renders them
-    Other documents   MDX, a generator's Markdown, notebooks and plain text
-    Sitemaps          the URLs that a sitemap lists
-    Robots            robots.txt, by RFC 9309
-    Bodies            the charset, the compression and the size of a body
-    Surveys           what a page says about itself: an error, a shell for scripts, a login
-    Pages             from a body to a Page of absolute links
-  The disk
-    Files             which files there are, and which to check
-    Generators        the source page that a route means
-    Serving files     answering Jobs as a static host or GitHub would
-    Display           links and pages as they are shown, without secrets
-    Writing           files that are written whole or not at all
-    Rewriting         new addresses in a document, with no other change
-    Mirror            naming, cleaning and saving a site's files
-    Converting links  a mirror that browses from disk
-  The network
-    Access            who is sent which password, header and cookie
-    Connections       pooled connections with deadlines, as a urllib handler
-    Fetching          from one Job to one Response
-    Signing in        filling in a login form
-    Workers           the thread pool and helper processes
-    Politeness        when each host is asked, and asked again
-  Crawling
-    Store             facts kept between runs, in SQLite
-    Scope             what is internal, skipped or followed
-    Families          telling an endless site from a large one
-    Answers           the Response to each Job, asked for only once
-    Navigation        from a link, hop by hop, to a Chain
-    Verdicts          from a Chain to a Result
-    Crawl             from pages to links to pages
-    Phases            the steps of a crawl, and the loop that drives them
-  Reporting
-    Findings          results with their places, read off the finished crawl
-    Completeness      why a run did not do its job in full
-    Baselines         known problems that do not fail a run
-    Hints             what a dead link probably meant
-    Report            the results and their statistics, and whether they pass
-    History           what is new, still broken or fixed
-    Formats           the Report as text
-    Patch             the Report as a diff
-    Review page       the Report as HTML
-    E-mail            the Report as a message
-    Runs              one run from start to end, and the Python API
-    Command           arguments, the terminal, signals and the exit status
+    Text              see below
+    Reasons           see below
+    Options           see below
+    Records           see below
+    URLs              see below
+    Actions           see below
+    Targets           see below
+    CSS               see below
+    HTML              see below
+    Markdown          see below
+    Other documents   see below
+    Sitemaps          see below
+    Robots            see below
+    Bodies            see below
+    Surveys           see below
+    Pages             see below
+    Files             see below
+    Routes            see below
+    Serving files     see below
+    Display           see below
+    Writing           see below
+    Rewriting         see below
+    Mirror            see below
+    Converting links  see below
+    Access            see below
+    Connections       see below
+    Fetching          see below
+    Workers           see below
+    Outages           see below
+    Politeness        see below
+    Store             see below
+    Scope             see below
+    Answers           see below
+    Navigation        see below
+    Verdicts          see below
+    Stand-ins         see below
+    Families          see below
+    Logins            see below
+    Crawl             see below
+    Anchors           see below
+    Results           see below
+    Completeness      see below
+    Baselines         see below
+    Hints             see below
+    History           see below
+    Report            see below
+    Formats           see below
+    Patch             see below
+    Review page       see below
+    E-mail            see below
+    Runs              see below
+    Command           see below
 
 A script is compiled at every start, so modules that only some runs need are imported late.
 """
@@ -92,6 +89,7 @@ import io
 import ipaddress
 import itertools
 import logging
+import operator
 import os
 import posixpath
 import queue
@@ -108,7 +106,7 @@ import unicodedata
 import urllib.request
 import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, wait
 from email.utils import mktime_tz, parsedate_tz
 from html.entities import html5 as named_references
@@ -193,9 +191,72 @@ def compiled(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern)
 
 
+def common_start(items: Iterable[object], others: Iterable[object]) -> int:
+    """Return how many items at their starts two sequences have in common."""
+    return sum(itertools.takewhile(bool, map(operator.eq, items, others)))
+
+
 def match_end(pattern: re.Pattern[str], text: str, start: int) -> int:
     match = pattern.match(text, start)
     return match.end() if match else start
+
+
+# == Reasons =======================================================================================
+
+# Every link gets one of four verdicts: ok, broken, unverified (it may be dead or alive) or skipped
+# (it was not requested). A reason says why a link is not ok.
+#
+# A new reason needs a row here, a sentence in EXPLANATIONS, and a rule that gives it: in `judge` if
+# one answer is enough to tell, or in `Judge.reconsider` if it takes the whole crawl.
+
+
+VERDICTS = "ok", "broken", "unverified", "skipped"
+
+
+class Reason(NamedTuple):
+    verdict: str
+    remedy: str = ""  # What the statistics suggest, which is usually an option.
+
+
+REASONS = {
+    "status": Reason("broken"),
+    "anchor": Reason("broken"),
+    "soft-404": Reason("unverified", "the site answers so for any name"),
+    "dns": Reason("broken"),
+    "connect": Reason("broken"),
+    "tls": Reason("broken"),
+    "timeout": Reason("broken"),
+    "protocol": Reason("broken"),
+    "bad-url": Reason("broken"),
+    "redirect-loop": Reason("broken"),
+    "mixed-content": Reason("broken"),
+    "whitespace": Reason("broken"),
+    "rate-limit": Reason("unverified", "--delay"),
+    "refused": Reason("unverified", "--accept"),
+    "login": Reason("unverified", "--login, --cookies"),
+    "issuer": Reason("unverified", "--ca-file"),
+    "script": Reason("unverified", "JavaScript is not run"),
+    "variant": Reason("unverified", "--max-variants"),
+    "too-large": Reason("unverified", "--max-page-size"),
+    "encoding": Reason("unverified", "the server ignores Accept-Encoding"),
+    "trap": Reason("unverified", "--exclude"),
+    "host-down": Reason("unverified", "--timeout, --resume"),
+    "offline": Reason("unverified", "--external ignore"),
+    "unbuilt": Reason("unverified", "the built site is the final word, so check that too"),
+    "host-rule": Reason("unverified", "only the published site can tell"),
+    "git-ignored": Reason("unverified", "other checkouts lack the file"),
+    "example": Reason("unverified", "it stands for the reader's own address"),
+    "ignored": Reason("skipped", "--external"),
+    "excluded": Reason("skipped", "--exclude, --include, --ignore"),
+    "excused": Reason("skipped", "marked where it stands"),
+    "unchanged": Reason("skipped", "--since"),
+    "scheme": Reason("skipped", "not http or https"),
+    "robots": Reason("skipped", "--robots, --external"),
+    "action": Reason("skipped", "--safe"),
+    "nofollow": Reason("skipped", "with a query, on a page marked so"),
+    "template": Reason("skipped", "a generator fills it in"),
+    "baseline": Reason("skipped", "--baseline"),
+}
 
 
 # == Options =======================================================================================
@@ -219,10 +280,13 @@ def read_text(path: str, what: str) -> str:
         return text_of(file.read())
 
 
+# These convert an option's text. Their errors never repeat it, as it may be or hold a secret.
+
+
 def whole(least: int, most: int = 10**9) -> Callable[[str], int]:
     def convert(text: str) -> int:
         if not (text.isdecimal() and least <= int(text[:20]) <= most):
-            raise ValueError(f"expected a whole number from {least} to {most:,}, not {text!r}")
+            raise ValueError(f"expected a whole number from {least} to {most:,}")
         return int(text)
 
     return convert
@@ -231,7 +295,7 @@ def whole(least: int, most: int = 10**9) -> Callable[[str], int]:
 def one_of(*words: str) -> Callable[[str], str]:
     def convert(text: str) -> str:
         if text.lower() not in words:
-            raise ValueError(f"expected one of {', '.join(words)}, not {text!r}")
+            raise ValueError(f"expected one of {', '.join(words)}")
         return text.lower()
 
     return convert
@@ -249,7 +313,7 @@ def loudness(text: str) -> int:
 def quantity(text: str, units: dict[str, int], example: str) -> float:
     match = re.fullmatch(r"(\d{1,12}(?:\.\d*)?|\.\d+) ?([a-z]*)", text.lower())
     if not match or match[2] not in units:
-        raise ValueError(f"expected {example}, not {text!r}")
+        raise ValueError(f"expected {example}")
     return float(match[1]) * units[match[2]]
 
 
@@ -268,7 +332,7 @@ def span(text: str, convert: Callable[[str], Any]) -> tuple[Any, Any]:
     low, dash, high = text.partition("-")
     ends = convert(low.strip() or text), convert(high.strip() if dash else low)
     if ends[0] > ends[1]:
-        raise ValueError(f"the range {text!r} runs backwards")
+        raise ValueError("the range runs backwards")
     return ends
 
 
@@ -276,15 +340,20 @@ def pause(text: str) -> tuple[float, float]:
     return span(text, duration)
 
 
-def statuses(text: str) -> tuple[int, int]:
-    return span(text, whole(100, 999))
+def statuses_or_reason(text: str) -> Collection[int | str]:
+    if text[:1].isdecimal():
+        low, high = span(text, whole(100, 999))
+        return range(low, high + 1)
+    problems = (name for name, reason in REASONS.items() if reason.verdict != "skipped")
+    return (one_of(*problems)(text),)
 
 
 def regex(text: str) -> re.Pattern[str]:
     try:
         return re.compile(text)
-    except (re.error, OverflowError) as error:
-        raise ValueError(f"{text!r} is no regular expression: {error}") from None
+    except (re.error, OverflowError, RecursionError) as error:
+        cause = getattr(error, "msg", "it is too large or nested too deep")
+        raise ValueError(f"no regular expression: {cause}") from None
 
 
 def one_line(text: str) -> str:
@@ -296,14 +365,14 @@ def one_line(text: str) -> str:
 def header_field(text: str) -> tuple[str, str]:
     name, colon, value = one_line(text).partition(":")
     if not colon or not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name.strip(), re.ASCII):
-        raise ValueError("expected 'Name: value'")  # The text itself may hold a secret.
+        raise ValueError("expected 'Name: value'")
     return name.strip().title(), value.strip()
 
 
 def mailbox(text: str) -> str:
     address = r"[-\w+=%'#$&*/^~]+(\.[-\w+=%'#$&*/^~]+)*(@[-\w]+(\.[-\w]+)*)?"
     if not re.fullmatch(rf"""([-\w .'+]*|"[^"\\]*" ?)<{address}>|{address}""", text):
-        raise ValueError(f"{text!r} is no e-mail address")
+        raise ValueError("no e-mail address")
     return one_line(text)
 
 
@@ -393,7 +462,7 @@ class Options:
     robots: bool = crawling("", "obey robots.txt on internal hosts", switch)
     max_urls: int = crawling("N", "stop after requesting N URLs", whole(1), "1000000")
     max_variants: int = crawling(
-        "N", "leave a family of URLs once N pages brought nothing new", whole(1), "100"
+        "N", "leave a family of URLs after N requests without news", whole(1), "100"
     )
     max_time: float = crawling("TIME", "stop after this long; 0 never does", duration, "0")
     max_page_size: int = crawling("SIZE", "read no page larger than this, unpacked", size, "32M")
@@ -406,15 +475,15 @@ class Options:
         "N", "helper processes; 0 for none (default: chosen by the work)", whole(0, 64)
     )
     timeout: float = requests("-T TIME", "for one whole request; 0 waits forever", duration, "10")
-    retries: int = requests("N", "for time-outs, resets, 429 and 502-504", whole(0, 100), "2")
+    retries: int = requests("N", "after time-outs, resets, 429 and 5xx", whole(0, 100), "2")
     delay: tuple[float, float] = requests(
         "TIME", "between requests to one host; MIN-MAX is random", pause, "0"
     )
     method: str = requests("METHOD", "get, or head if it will do", one_of("get", "head"), "get")
     no_redirects: bool = requests("", "report a redirect itself, as ok", switch)
     max_redirects: int = requests("N", "longest chain of redirects", whole(0, 100), "20")
-    accept: tuple[tuple[int, int], ...] = requests(
-        "A,B", "statuses that count as ok, such as 403,500-599", statuses
+    accept: tuple[Collection[int | str], ...] = requests(
+        "A,B", "statuses and reasons that are ok, such as 403,500-599,timeout", statuses_or_reason
     )
     user_agent: str = requests("TEXT", "the User-Agent", one_line, f"linkcheck/{__version__}")
 
@@ -433,6 +502,7 @@ class Options:
 
     root: str | None = local("DIR", "the directory that / means")
     site_url: str | None = local("URL", "where it is published; links to that are checked here")
+    since: str | None = local("REF", "ask other sites only about lines added since this commit")
     pretty_urls: bool = local("", "about may mean about.html", switch)
 
     format: str | None = reports(
@@ -487,8 +557,8 @@ class Options:
         """Whether the run is signed in by cookies, which can expire without a word."""
         return bool(self.login or self.cookies or "Cookie" in dict(self.header))
 
-    def accepts(self, status: int) -> bool:
-        return any(low <= status <= high for low, high in self.accept)
+    def accepts(self, status_or_reason: int | str) -> bool:
+        return any(status_or_reason in accepted for accepted in self.accept)
 
 
 def flag_of(name: str) -> str:
@@ -546,7 +616,11 @@ def parse_values(
 def read_ini(path: str) -> dict[str, dict[str, str]]:
     import configparser
 
-    parser = configparser.ConfigParser(interpolation=None, default_section="")
+    class Parser(configparser.ConfigParser):
+        # The library's own pattern takes quadratic time over a long run of spaces.
+        OPTCRE = re.compile(r"(?P<option>[^=:]*)(?P<vi>[=:])(?P<value>.*)")
+
+    parser = Parser(interpolation=None, default_section="")
     try:
         parser.read_string(read_text(path, "config file"), path)
     except (configparser.DuplicateOptionError, configparser.DuplicateSectionError) as error:
@@ -563,10 +637,14 @@ def read_ini(path: str) -> dict[str, dict[str, str]]:
 
 def bare_value(key: str, value: str) -> str:
     """Drop the quotes around each line and a comment after it. Free text may hold a `#`."""
-    comment = r"(?:[ \t]+[#;].*)?"
     is_free_text = re.search("password|header|subject|agent", key)
-    line = rf"""(?m)^(?:(["'])(.*?)\1{comment}|(.*?){"" if is_free_text else comment})$"""
-    return re.sub(line, lambda match: match[2] or match[3] or "", value)
+    lines = []
+    for line in value.split("\n"):
+        if quoted := re.fullmatch(r"""(["'])(.*?)\1(?:[ \t]+[#;].*)?""", line):
+            lines.append(quoted[2])
+        else:
+            lines.append(line if is_free_text else re.split(r"[ \t][#;]", line)[0].rstrip())
+    return "\n".join(lines)
 
 
 def read_config(path: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
@@ -594,6 +672,8 @@ def load_options(given: Mapping[str, object]) -> Options:
     for name, others in NEEDS.items():
         if getattr(options, name) and not any(getattr(options, other) for other in others):
             raise UsageError(f"{flag_of(name)} needs {' or '.join(map(flag_of, others))}")
+    if options.login and not options.password:
+        raise UsageError("--login needs a password, in LINKCHECK_PASSWORD or after --password")
     if options.when == "change" and not (options.state or options.mirror):
         raise UsageError("--when change needs --state")
     return options
@@ -691,11 +771,37 @@ class Trait:
     NOFOLLOW = "nofollow"
     SIGN_IN = "sign-in"  # It offers a way to sign in.
     SIGN_OUT = "sign-out"
-    DYNAMIC = "dynamic"  # A site generator adds to it.
+    SOURCE = "source"  # A site generator turns it into the real page.
+    DYNAMIC = "dynamic"  # The generator adds content that we cannot see, such as an include.
     SCRIPT = "script"
     BLANK = "blank"  # It has no text.
-    DRAWN = "drawn"  # It has scripts, next to no text, and no link to a page of its site.
+    DRAWN = "drawn"  # It is an empty shell, whose content a script draws.
     ERROR = "error"  # It says that it is an error page.
+    UPGRADES = "upgrades"  # It tells browsers to load its http addresses by https.
+
+
+class Flag(enum.Enum):
+    """Why an occurrence of a link is judged as it stands, without a request."""
+
+    MALFORMED = "it is no valid address"
+    UNROOTED = "it is from the root, and the root is unknown or is GitHub's"
+    OUTSIDE = "it leads outside the repository or the site"
+    FOLDER = "it leads to a folder, which GitHub lists"
+    TEMPLATE = "a generator or a bundler fills it in"
+    UNBUILT = "only the built site can tell where it leads"
+    LOST = "no file has this address, though its neighbours are found"
+    MIXED = "browsers block it on an https page"
+    EXCUSED = "its page says to ignore it"
+    UNCHANGED = "its line is older than --since"
+
+
+class Flagged(NamedTuple):
+    occurrence: int  # Its number on its page, from 0.
+    flag: Flag
+    link: str  # Absolute if the flag is one of RESOLVED_FLAGS, and else as it was written.
+
+
+RESOLVED_FLAGS = Flag.OUTSIDE, Flag.FOLDER, Flag.MIXED, Flag.UNCHANGED
 
 
 class Source(NamedTuple):
@@ -712,7 +818,7 @@ class Source(NamedTuple):
 class Page(NamedTuple):
     """The links that a document uses and the anchors that it defines.
 
-    A site has millions of occurrences, so they are packed, and unpacked only for a report.
+    A site has millions of occurrences of links, so they are packed, and unpacked only for a report.
     """
 
     kind: str  # A key of EXTRACTORS, or text, urlset or sitemapindex.
@@ -720,37 +826,56 @@ class Page(NamedTuple):
     packed_places: bytes  # Every line, then every column.
     packed_markup: bytes  # Every tag, then every tag as written, then every text; or none.
     anchors: frozenset[str] = frozenset()
+    flagged: Sequence[Flagged] = ()
     sheets: Sequence[str] = ()  # Links that load a stylesheet.
+    controls: Sequence[str] = ()  # Links that are only there for a script to act on.
     padded: Sequence[int] = ()  # Occurrences with white space around their value.
     rooted: Sequence[str] = ()  # In a file, the links that were written from the root.
-    assets: Sequence[str] = ()  # Links that load a script, a style or an image; if surveyed.
     refresh: str | None = None  # Where it sends its readers on to.
     title: str = ""
     traits: Sequence[str] = ()
-    fingerprints: Sequence[str] = ()  # Pages that say the same share one; if surveyed.
-    text: str = ""  # The whole body, at READ_TEXT.
+    # The next three are there only if the page was surveyed, that is, if its text was read too.
+    assets: Sequence[str] = ()  # Links that load a script, a style or an image.
+    fingerprints: Sequence[str] = ()  # Pages that say the same have one in common.
+    words: str | None = None  # A hash of each of its words, if the job wanted them.
+    text: str = ""  # The whole body, at READ_TEXT,
+    charset: str = ""  # and the codec that it was decoded with.
 
     @property
     def links(self) -> list[str]:
-        """The absolute link of each occurrence."""
+        """The absolute link of each occurrence. That of a flagged one is empty."""
         return self.packed_links.split("\n") if self.packed_links else []
+
+    def resembles(self, other: Page | None) -> bool:
+        return bool(other and set(self.fingerprints).intersection(other.fingerprints))
 
 
 class Job(NamedTuple):
-    """One request: a single hop of a link."""
+    """One request. A link that redirects takes a job for each hop."""
 
-    key: str  # The URL, and anything else that makes this another question.
     url: str
     read: int = READ_NOTHING
-    survey: bool = False  # Look at what the page says, too, and not only at its links.
-    method: str = "GET"
+    purpose: str = ""  # Empty for a link. Jobs with different purposes never share an answer.
+    survey: bool = False  # Read the page's text too, even if it is served ready-made.
+    wants_words: bool = False
+    peek: bool = False  # Fetch no more than it takes to see that the URL exists.
     save: bool = False
-    stand_in: Sequence[str] = ()  # The fingerprints of a page that must not replace a saved one.
     cookie: str = ""
+    has_new_cookie: bool = False  # An earlier hop of the same link has set one.
+    is_start: bool = False  # It is for a start URL, whose answer may renew the user's cookies.
     condition: tuple[str, str] | None = None  # The header that asks "only if changed".
-    body: bytes | None = None
-    is_test: bool = False  # It tests the site, so its answer is neither counted nor stored.
-    is_start: bool = False  # The cookies that its answer sets are wanted.
+    form: tuple[str, bytes] | None = None  # The type and the body of a POST.
+
+    @property
+    def key(self) -> str:
+        """Jobs with the same key ask the same question."""
+        key = f"{self.purpose} {self.url}" if self.purpose else self.url
+        return f"{key} {self.cookie}" if self.has_new_cookie else key
+
+    @property
+    def is_test(self) -> bool:
+        """Whether it only tests the site, so that its answer is neither counted nor stored."""
+        return self.purpose not in ("", "robots")
 
 
 class Timing(NamedTuple):
@@ -764,15 +889,16 @@ class Response(NamedTuple):
     status: int | None = None
     location: str | None = None
     page: Page | None = None
-    covers: int = READ_TEXT  # Asking with a higher level than this would tell more.
+    covers: int = READ_TEXT  # The highest level of reading for which this answer is enough.
     error: str | None = None  # A key of REASONS.
     detail: str = ""
-    transient: bool = False
+    transient: bool = False  # The error may pass, as a time-out or a reset may.
     retry_after: float = 0.0
     timing: Timing = Timing()
     cookies: Sequence[str] = ()
     condition: tuple[str, str] | None = None
     saved: int | None = None  # The size of the mirrored file.
+    ready_made: bool = False  # It is a file or comes from a cache, so it costs the server little.
     cached: bool = False  # An earlier run was told this, and this run has not asked.
     abandoned: bool = False  # Its host was given up before this had its chance.
 
@@ -783,53 +909,18 @@ class Response(NamedTuple):
 
     @property
     def retryable(self) -> bool:
-        return self.transient or (self.status in (429, 502, 503, 504) and not self.error)
+        if self.error:
+            return self.transient
+        return self.status == 429 or 500 <= (self.status or 0) < 600
 
     def answers(self, job: Job) -> bool:
         """Say whether this tells all that the job wants to know."""
         page = self.page
-        lacks_survey = job.survey and page and page.kind == "html" and not page.fingerprints
-        return self.covers >= job.read and not lacks_survey
-
-
-class Reason(NamedTuple):
-    verdict: str
-    remedy: str = ""  # For the statistics: the option that changes it.
-
-
-# Why a link is not ok. A new verdict needs a row here, a Response that has it as its error or a
-# rule in `judge`, and a sentence in EXPLANATIONS. `is_dead_url` says which have a line on stdout.
-REASONS = {
-    "status": Reason("broken"),
-    "anchor": Reason("broken"),
-    "soft-404": Reason("unverified", "the site answers so for any name"),
-    "dns": Reason("broken"),
-    "connect": Reason("broken"),
-    "tls": Reason("broken"),
-    "timeout": Reason("broken"),
-    "protocol": Reason("broken"),
-    "bad-url": Reason("broken"),
-    "redirect-loop": Reason("broken"),
-    "whitespace": Reason("broken"),
-    "rate-limit": Reason("unverified", "--delay"),
-    "refused": Reason("unverified", "--accept"),
-    "login": Reason("unverified", "--login, --cookies"),
-    "too-large": Reason("unverified", "--max-page-size"),
-    "encoding": Reason("unverified", "the server ignores Accept-Encoding"),
-    "trap": Reason("unverified", "--exclude"),
-    "host-down": Reason("unverified", "--timeout, --resume"),
-    "offline": Reason("unverified", "--external ignore"),
-    "unbuilt": Reason("unverified", "the built site is the final word, so check that too"),
-    "ignored": Reason("skipped", "--external"),
-    "excluded": Reason("skipped", "--exclude, --include, --ignore"),
-    "scheme": Reason("skipped", "not http or https"),
-    "robots": Reason("skipped", "--robots, --external"),
-    "action": Reason("skipped", "--safe"),
-    "variant": Reason("skipped", "--max-variants"),
-    "nofollow": Reason("skipped", "with a query, on a page marked so"),
-    "template": Reason("skipped", "a generator fills it in"),
-    "baseline": Reason("skipped", "--baseline"),
-}
+        if page and page.kind == "html":
+            lacks_survey = job.survey and not page.fingerprints
+            if lacks_survey or (job.wants_words and page.words is None):
+                return False
+        return self.covers >= job.read
 
 
 class Redirect(NamedTuple):
@@ -846,9 +937,9 @@ class Unreadable(Exception):
 
 # == URLs ==========================================================================================
 
-# A link is one ASCII string without white space: a site has millions, and they are stored and sent
-# between processes. Its start tells its kind: a web URL, the path of a file, a Mark, or any other
-# scheme. Only this section and `file_link` spell these out. No page on the web can spell a file.
+# A link is an absolute address in one ASCII string without white space: a web URL, the path of a
+# file, or a URL of another scheme. A path starts with a slash and a URL never does, so no page on
+# the web can link to a file.
 
 WEB = "http://", "https://"
 DEFAULT_PORTS = {"http": "80", "https": "443"}
@@ -865,21 +956,15 @@ UNSAFE_IN_PATH = re.compile(r"[^!$-;=@-\]_a-z|~]+")
 UNSAFE_IN_QUERY = re.compile(r"[^!$-&(-;=?-~]+")
 UNSAFE_IN_FRAGMENT = re.compile(r"[^!#-;=?-_a-~]+")
 SAFE_IN_FRAGMENT = UNSAFE_IN_FRAGMENT.sub("", bytes(range(128)).decode()).encode()
-DATE = re.compile(r"(?<!\d)(?:19|2[01])\d\d(?:\d{2}|\d{4}|(?:[-/_]W?\d\d?){1,2})?(?!\d)")
 NOT_IN_HOST = re.compile(r"[\0- #%/:<>?@\[\\\]^|\x7f]")
 
-
-class Mark:
-    """What starts a link whose verdict is known without a request."""
-
-    MALFORMED = "!"
-    UNROOTED = "~"  # It is from the root, and the root is unknown or is GitHub's.
-    OUTSIDE = "<"  # It leads to this disk, but outside the repository.
-    TEMPLATE = "{"  # A site generator will fill it in.
-    UNBUILT = "^"  # Only the built site can tell where it leads.
-
-
-MARKS = Mark.MALFORMED, Mark.UNROOTED, Mark.OUTSIDE, Mark.TEMPLATE, Mark.UNBUILT
+ASSET_ENDINGS = word_set("avif css eot gif ico jpeg jpg js mjs otf png svg ttf webp woff woff2")
+# An address with one of these endings names a file. Any other may name a page, as `v1.x` does.
+FILE_ENDINGS = ASSET_ENDINGS | word_set("""
+    7z adoc bmp bz2 c cfg conf cpp csv doc docx drawio epub go gz h ini ipynb jar java json lock log
+    markdown md mdx mov mp3 mp4 odt ogg parquet pdf ppt pptx py qmd rb rmd rs rst sh sql tar tgz tif
+    tiff toml ts tsv txt wav webm xls xlsx xml xz yaml yml zip
+""")
 
 
 def is_web(link: str) -> bool:
@@ -888,19 +973,6 @@ def is_web(link: str) -> bool:
 
 def is_file(link: str) -> bool:
     return link.startswith("/")
-
-
-def mark_of(link: str) -> str | None:
-    return link[0] if link.startswith(MARKS) else None
-
-
-def unmarked(link: str) -> str:
-    return link[1:] if link.startswith(MARKS) else link
-
-
-def is_local(link: str) -> bool:
-    """Say whether a link is to a file, or would be if it could be resolved."""
-    return is_file(link) or mark_of(link) not in (None, Mark.MALFORMED)
 
 
 def escape(text: str, unsafe: re.Pattern[str], encoding: str = "utf-8") -> str:
@@ -935,7 +1007,10 @@ def opaque(value: str) -> str:
 
 
 def resolve(address: str, base: str = "", encoding: str = "utf-8") -> str:
-    """Return the link that a trimmed address without a fragment means on the page `base`."""
+    """Return the link that an address means on the page `base`, or nothing if it is malformed.
+
+    The address has been trimmed, and has no fragment.
+    """
     # The two commonest forms, as the rest would resolve them several times more slowly.
     if PLAIN_PATH.fullmatch(address) and base.endswith("/") and "?" not in base:
         return base + address
@@ -947,7 +1022,7 @@ def resolve(address: str, base: str = "", encoding: str = "utf-8") -> str:
         relative = match[1].lower() == scheme
         scheme, rest = match[1].lower(), address[match.end() :]
     if scheme not in DEFAULT_PORTS:
-        return opaque(f"{scheme}:{rest}") if scheme else Mark.MALFORMED + opaque(address)
+        return opaque(f"{scheme}:{rest}") if scheme else ""
     try:
         if len(address) > LONGEST_URL:
             raise ValueError("too long")
@@ -957,7 +1032,7 @@ def resolve(address: str, base: str = "", encoding: str = "utf-8") -> str:
             _, authority, rest = AUTHORITY.split(rest, maxsplit=1)
             origin = f"{scheme}://{parse_site(authority.rpartition('@')[2], scheme)}"
     except ValueError:
-        return Mark.MALFORMED + opaque(address)
+        return ""
     path, mark, query = rest.partition("?")
     return origin + parse_path(path) + mark + escape(query, UNSAFE_IN_QUERY, encoding)
 
@@ -1051,6 +1126,65 @@ def directory_of(link: str) -> str:
     return link[: link.partition("?")[0].rfind("/") + 1]
 
 
+def segments_of(url: str) -> list[str]:
+    path = path_of(url).partition("?")[0]
+    return [unquote(segment.partition(";")[0]) for segment in path.split("/") if segment]
+
+
+def parameters_of(url: str) -> list[tuple[str, str]]:
+    pairs = (pair.partition("=") for pair in re.split("[&;]", url.partition("?")[2]) if pair)
+    return [(unquote_plus(key), unquote_plus(value)) for key, _, value in pairs]
+
+
+def parent_of(link: str) -> str:
+    """Return the folder that holds a file or a folder."""
+    return link[: link.rfind("/", 0, -1) + 1]
+
+
+def name_of(link: str) -> str:
+    return link[len(parent_of(link)) :]
+
+
+def page_name(url: str) -> str:
+    """Return a path without the parts in which the addresses of one page differ."""
+    return compiled(r"(?:/index)?\.(?:html?|php)$|/$").sub("", path_of(url).partition("?")[0])
+
+
+def is_loopback(host: str) -> bool:
+    return bool(re.fullmatch(r"(.+\.)?localhost|127(\.\d+){3}|\[::1\]", host))
+
+
+def is_home_page(url: str) -> bool:
+    """Say whether a URL's path is that of a site's front page, in any language."""
+    return bool(
+        compiled(r"(?i)(?:/[a-z]{2}(?:[-_][a-z]{2})?)?(?:/home)?").fullmatch(page_name(url))
+    )
+
+
+def ending_of(link: str) -> str:
+    """Return a file name's extension in lower case, without its dot."""
+    _, dot, ending = link.partition("?")[0].rpartition("/")[2].rpartition(".")
+    return ending.lower() if dot else ""
+
+
+def is_asset(link: str) -> bool:
+    return ending_of(link) in ASSET_ENDINGS
+
+
+def is_opaque_file(link: str) -> bool:
+    """Say whether a link's name is that of a file which no server shows as a page or a sheet."""
+    ending = ending_of(link)
+    return ending in FILE_ENDINGS and ending not in ("css", "md", "markdown", "xml")
+
+
+def is_one_slip(word: str, right: str) -> bool:
+    """Say whether one letter of a word is missing, extra, wrong or swapped with the next."""
+    same = common_start(word, right)
+    rest, right_rest = word[same:], right[same:]
+    is_swap = rest[:2] == right_rest[1::-1] and rest[2:] == right_rest[2:]
+    return is_swap or rest[1:] in (right_rest, right_rest[1:]) or rest == right_rest[1:]
+
+
 def under(url: str, prefix: str) -> str | None:
     """Return what follows a prefix that ends with a slash, be the URL http or https."""
     address, mark, query = url.partition("://")[2].partition("?")
@@ -1058,11 +1192,6 @@ def under(url: str, prefix: str) -> str | None:
     if is_web(url) and (address + "/").startswith(prefix):
         return address[len(prefix) :] + mark + query
     return None
-
-
-def is_family_member(url: str) -> bool:
-    """Say whether a URL has a query or a date, in which endlessly many others may differ."""
-    return "?" in url or ";" in url or bool(DATE.search(url, url.find("/", 8)))
 
 
 def endpoint_of(url: str) -> tuple[str, str]:
@@ -1084,127 +1213,64 @@ def parse_host_name(text: str, option: str) -> str:
     try:
         return parse_site(name.rstrip("/"))
     except ValueError:
-        raise UsageError(f"{option}: {name!r} is no host or host:port") from None
+        raise UsageError(f"{option}: expected a host or host:port") from None
 
 
 # == Actions =======================================================================================
 
-# Applications delete, publish and sign out on a plain GET, so a request that carries a login is
-# made only if its address looks like reading. The names in an address (its path's segments and its
-# query's keys and values) are split into words, and the rules go by kinds of word.
+# Applications delete, publish and sign out on a plain GET, and no list of harmful addresses can be
+# complete. So a request that carries credentials is made only if it is known to be reading. Any
+# other is called an action, and is held back.
 
-
-# These verbs act on whatever stands beside them in an address.
-DESTRUCTIVE_VERBS = word_set("""
-    del delete remove destroy erase trash untrash purge wipe rollback revert undo revoke ban unban
-    unsubscribe deactivate uninstall unpublish unapprove unwatch unfollow impersonate
+# The keys of a query that select something to read.
+READING_KEYS = word_set("""
+    id p page_id title
+    page paged offset limit per_page start
+    sort order orderby dir
+    q s query search
+    lang language locale hl
+    v ver version
 """)
-# These act on a name at the other end of a path, as in /subscribe/Guide or /people/ann/follow.
-SWITCHES = word_set("""
-    activate approve bookmark disable dismiss edit enable favorite favourite follow like lock modify
-    patrol pin rename reopen star subscribe suspend toggle unblock unlock unpin unstar vote
+# A path with one of these words may act. The last two name areas where mere forms often do.
+VERBS = word_set("""
+    accept activate add approve assign ban block bookmark cancel clear clone close confirm copy
+    create customize deactivate decline del delete destroy disable dismiss drop duplicate edit
+    enable erase execute flush follow impersonate join kill leave like lock mark merge modify move
+    new pin publish purge rebuild regenerate reject remove rename reopen resend reset restart
+    restore retry revert revoke rollback run send star stop subscribe suspend switch sync toggle
+    trash truncate unban unblock undo unfollow uninstall unlock unpublish unsubscribe unwatch update
+    upgrade vote watch wipe admin settings
 """)
-# These are also the names of ordinary pages, so they count only with an id or a query.
-OTHER_VERBS = SWITCHES | word_set("""
-    accept add apply archive assign block buy cancel checkout clear clone close confirm copy create
-    decline deny drop duplicate empty execute flag flush hide install invite join kill leave mark
-    merge move pay prune publish rebuild refund regenerate reject resend reset restart restore retry
-    run save send set spam start stop submit switch sync truncate update upgrade watch
-""")
-# In an administration area, opening the form for something new may already create it.
-ADMIN_WORDS = word_set("new editor customize compose cron import export setup repair")
-ADMIN_AREAS = word_set("acp adm admin admincp administration administrator backend manage wpadmin")
-SETTINGS_AREAS = word_set("settings preferences prefs")
-# What follows one of these is something to read, or a person, whatever it is called.
-MANUAL_FOLDERS = word_set("""
-    commands doc docs documentation faq guide guides help howto manual reference support tutorial
-    wiki
-""")
-TOPIC_FOLDERS = MANUAL_FOLDERS | word_set("author blog category tag tags topics user users")
-VIEW_KEYS = word_set("hl lang language locale order page paged sort v ver version")
-TEXT_KEYS = word_set("title id q s query search tag term name page category")
-COMMAND_KEYS = word_set("action do act op cmd command task operation")
-MODE_KEYS = word_set("a f fn func function method mode step")  # These only sometimes hold commands.
-READING_COMMANDS = word_set("""
-    backlink browse compare detail details diff display download feed get help history home index
-    info list login media pages print raw read recent render revision revisions rss search serve
-    show view
-""")
-ASSET_ENDINGS = word_set("avif css eot gif ico jpeg jpg js mjs otf png svg ttf webp woff woff2")
-
 SIGN_OUT = (
-    r"(?:log|sign) ?(?:out|off)|(?:end|destroy|close) ?session|sessions? ?(?:end|destroy)"
+    r"(?:\b(?:log|sign) |log|sign)(?:out|off)|\bend ?session"
     r"|abmelden|ausloggen|d[eé]connexion|se d[eé]connecter|cerrar sesi[oó]n|uitloggen"
 )
-SPECIAL = r"e?sp[eé][cz]\w+"  # The namespace of MediaWiki's commands, in many languages.
 SIGN_IN = r"(?:wp |service ?|(?:special )?user ?)?(?:log|sign) ?(?:in|on)|sso"
-JOINED_VERB = (
-    r"^(?:(?:delete|remove|destroy)(?=[a-z]{4})|del(?=post|user|item|msg|file|comment|row))"
-)
-TOKEN_KEY = (
-    r"(?<!page)(?<!next)token|nonce|[cx]srf|sectok|(?:sess|post|form)key|^hash$|^[\da-f]{32}$"
-)
+SCRIPT_ENDING = r"\.(?:php\d?|[sx]?html?|as[ph]x?|jspa?|cgi|pl|py|do|action)$"
+# A number, or a long string with a digit in it, such as a hash or a token.
+ID = r"\d+|(?=\D*\d)[-\w%+=.]{8,}"
 
 
-def words_of(name: str) -> list[str]:
-    """Split `deleteUser.php` or `deleteuser` into `delete` and `user`."""
-    stem = compiled(r"\.(?:php\d?|[sx]?html?|as[ph]x?|jspa?|cgi|pl|py|do|action)$").sub("", name)
-    stem = compiled(JOINED_VERB).sub(r"\g<0> ", stem)
+def words_in(name: str) -> list[str]:
+    """Split `deleteUser.php` into `delete` and `user`."""
+    stem = compiled(SCRIPT_ENDING).sub("", name)
     return [word.lower() for word in compiled(r"[A-Z]+(?![a-z])|[^\W_][^\W_A-Z]*").findall(stem)]
 
 
-def phrase_of(name: str) -> str:
-    return " ".join(words_of(name))
-
-
-def segments_of(url: str) -> list[str]:
-    path = path_of(url).partition("?")[0]
-    return [unquote(segment.partition(";")[0]) for segment in path.split("/") if segment]
-
-
-def parameters_of(url: str) -> list[tuple[str, str]]:
-    pairs = (pair.partition("=") for pair in re.split("[&;]", url.partition("?")[2]) if pair)
-    return [(unquote_plus(key), unquote_plus(value)) for key, _, value in pairs]
-
-
-def is_asset(url: str) -> bool:
-    return url.partition("?")[0].rpartition(".")[2].lower() in ASSET_ENDINGS
+def names_in(url: str) -> list[str]:
+    """Return the segments of a URL's path, and of its query's values, where routes are kept too."""
+    values = (value or key for key, value in parameters_of(url))
+    return [*segments_of(url), *(name for value in values for name in value.split("/") if name)]
 
 
 def says_sign_out(name: str) -> bool:
-    """A longer name is an article about it."""
-    words = words_of(name)
-    return len(words) <= 4 and bool(compiled(rf"(?:{SIGN_OUT})\b").search(" ".join(words)))
+    """Say whether a label or a name in an address means signing out. A long one is a title."""
+    words = words_in(name)
+    return len(words) <= 3 and bool(compiled(rf"(?:{SIGN_OUT})\b").search(" ".join(words)))
 
 
 def says_sign_in(name: str) -> bool:
-    return bool(compiled(SIGN_IN).fullmatch(phrase_of(name)))
-
-
-def signs_out(url: str) -> bool:
-    segments = segments_of(url)[: -1 if is_asset(url) else None]
-    names = [*segments, " ".join(segments[-2:]), *itertools.chain(*parameters_of(url))]
-    return any(map(says_sign_out, names))
-
-
-def offers_sign_out(url: str) -> bool:
-    """`signs_out` errs toward holding a link back. This errs the other way, for use as proof."""
-    segments = segments_of(url)
-    commands = (pair for pair in parameters_of(url) if pair[0] not in TEXT_KEYS or ":" in pair[1])
-    names = [*segments[-1:], " ".join(segments[-2:]), *itertools.chain(*commands)]
-    exact = compiled(rf"(?:{SPECIAL} )?(?:(?:user|customer|do|wp) ?)?(?:{SIGN_OUT})")
-    return any(exact.fullmatch(phrase_of(name)) for name in names) and not is_article(url)
-
-
-def is_article(address: str) -> bool:
-    """Say whether an address is that of a manual's page, or of a wiki's such as `howto:logout`."""
-    *folders, name = segments_of(address) or [""]
-    if any(value not in READING_COMMANDS for _, value in parameters_of(address)):
-        return False
-    if ":" not in name:
-        return not MANUAL_FOLDERS.isdisjoint(folders[-1:])
-    in_namespace = compiled(rf"(?i)(?!{SPECIAL}:|javascript:)(?:\w+:)+([-\w]+)").fullmatch(name)
-    return bool(in_namespace and says_sign_out(in_namespace[1]))
+    return bool(compiled(SIGN_IN).fullmatch(" ".join(words_in(name))))
 
 
 def signs_in(url: str) -> bool:
@@ -1212,113 +1278,64 @@ def signs_in(url: str) -> bool:
     return not is_asset(url) and any(map(says_sign_in, names))
 
 
-def admin_area(url: str) -> str | None:
-    """Return the URL's part up to the name of an administration area, if it is in one."""
-    segments = segments_of(url)
-    for index, segment in enumerate(segments):
-        name, before = "".join(words_of(segment)), [each.lower() for each in segments[:index]]
-        is_manual = MANUAL_FOLDERS.intersection(before) or segment.endswith(".html")
-        is_topic = TOPIC_FOLDERS.intersection(before[-1:]) and segment.isalpha()
-        if (name in ADMIN_AREAS and not is_topic) or (name in SETTINGS_AREAS and not is_manual):
-            return "/".join([site_of(url), *segments[: index + 1]])
-    return None
+def is_command(name: str, is_last: bool) -> bool:
+    """Say whether one segment of a path is a command: up to three words, led or ended by a verb.
 
-
-def parameter_acts(key: str, value: str) -> bool:
-    key_words = words_of(key)
-    name = "".join(key_words)
-    if compiled(TOKEN_KEY).search(name):
-        return bool(value)
-    if key_words and (name.rstrip("0123456789") in COMMAND_KEYS or key_words[-1] == "action"):
-        return command_acts(words_of(value))
-    if "/" in value:  # A route, as in ?r=post/delete.
-        return path_acts(value.split("/"), has_query=True)
-    value_words = [] if name in TEXT_KEYS else words_of(value)
-    if name in MODE_KEYS and has_verb(value_words):
-        return True
-    commands = key_words + (value_words if len(value_words) <= 3 else [])
-    is_verb = name in OTHER_VERBS and name not in ("start", "archive")  # Those two select pages.
-    return is_verb or not DESTRUCTIVE_VERBS.isdisjoint(commands)
-
-
-def has_verb(words: Collection[str]) -> bool:
-    return not (DESTRUCTIVE_VERBS.isdisjoint(words) and OTHER_VERBS.isdisjoint(words))
-
-
-def command_acts(words: list[str]) -> bool:
-    """What is known to be a command must be plainly reading."""
-    return bool(words) and (READING_COMMANDS.isdisjoint(words) or has_verb(words))
-
-
-def marked_segment_acts(segment: str) -> bool:
-    """Where any path may be a page's name, commands have a mark: `+modify`, `@@edit`, `_move`."""
-    if not segment.startswith(("+", "@@", "_")):
+    A title at the end of a path may end with a verb too, as `apple-watch` does.
+    """
+    words = words_in(name)
+    if not 0 < len(words) <= 3:
         return False
-    words = list(filter(str.isalpha, words_of(segment)))
-    if segment.startswith("_"):  # Folders of files have it too, as `_static` has.
-        return has_verb(words) or not (ADMIN_WORDS | SETTINGS_AREAS).isdisjoint(words)
-    return command_acts(words)
+    is_marked = name.startswith(("+", "@@"))  # Wikis mark commands so, to tell them from pages.
+    is_title = is_last and "-" in name and "." not in name and words[-1] != "admin"
+    return is_marked or words[0] in VERBS or (words[-1] in VERBS and not is_title)
 
 
-def acts_on_name(segments: list[str]) -> bool:
-    """Say whether a path has a command for a page or a person that it names, with no id."""
-    if not segments or segments[-1].endswith((".html", ".htm")):
-        return False
-    first, last = segments[0], segments[-1]
-    is_topic = MANUAL_FOLDERS.intersection(segments) or TOPIC_FOLDERS.intersection(segments[-2:])
-    is_switch = (len(segments) > 1 and first in SWITCHES) or (
-        len(segments) > 2 and last in SWITCHES
-    )
-    return (is_switch and not is_topic) or any(map(marked_segment_acts, segments))
-
-
-def path_acts(segments: list[str], has_query: bool) -> bool:
-    """Say whether a path holds a verb and something for it to act on."""
-    undated, dates = compiled(r"/(?:19|20)\d\d(?:/\d\d){1,2}(?=/)").subn(
-        "", "/" + "/".join(segments)
-    )
-    has_id = has_query or compiled(r"(?i)/(?:\d+|(?=[a-f-]*\d)[\da-f-]{8,})(?:/|$)").search(undated)
-    for index, segment in enumerate(segments):
-        words, before = words_of(segment), [name.lower() for name in segments[:index]]
-        if not 0 < len(words) <= 3:  # A longer name is an article's.
-            continue
-        ends = [words[0], words[-1]]
-        is_slug = "-" in segment and "." not in segment  # As in /12/apple-watch.
-        if has_id and has_verb(ends[:1] if is_slug else ends):
-            return True
-        if DESTRUCTIVE_VERBS.isdisjoint(ends):
-            continue
-        # With no id, the object is a name after the verb or before it.
-        is_text = dates or segment.endswith((".html", ".htm")) or MANUAL_FOLDERS & set(before)
-        is_topic = is_text or TOPIC_FOLDERS.intersection(before[-1:])
-        follows_object = len(before) >= min(2, len(words)) and not is_topic
-        if has_id or follows_object or index < len(segments) - 1:
-            return True
-    return False
-
-
-def looks_like_action(url: str, start_urls: Collection[str]) -> bool:
-    parameters, segments = parameters_of(url), segments_of(url)
-    if signs_out(url) or any(itertools.starmap(parameter_acts, parameters)):
+def path_acts(url: str, start_urls: Iterable[str] = ()) -> bool:
+    """Say whether a URL signs out, or has a command below the path of any start URL."""
+    names = names_in(url)
+    if is_asset(url) and not any(map(str.isdecimal, names[-2:-1])):
+        names = segments_of(url)[:-1]  # An icon is often named for what its button does.
+    if any(map(says_sign_out, names)):
         return True
-    if is_asset(url):
-        # An icon is often named for a verb, but a script so named may be the action itself.
-        name = (
-            segments[-1].removesuffix(".js") if segments[-2:-1] and segments[-2].isdigit() else ""
-        )
-        return path_acts([*segments[:-1], name if "." not in name else ""], has_query=False)
-    if url.partition("?")[0] in start_urls:  # Another view of a page that the user asked for.
-        return False
-    if acts_on_name(segments):
-        return True
-    if area := admin_area(url):
-        words = [word for segment in segments for word in words_of(segment)]
-        may_act = has_verb(words) or not ADMIN_WORDS.isdisjoint(words)
-        return may_act or area not in map(admin_area, start_urls)
-    if compiled(r"\.(?:md|rst|txt|pdf)$").search(url.partition("?")[0]):  # A document's own name.
-        segments[-1] = ""
-    objects = {key for key, _ in parameters} - VIEW_KEYS - COMMAND_KEYS
-    return path_acts(segments, has_query=bool(objects))
+    if "?" not in url and ending_of(url) in ("html", "htm", "md", "pdf"):
+        names.pop()  # So is a page of a manual.
+    starts = (segments_of(start) for start in start_urls if site_of(start) == site_of(url))
+    vouched = max((common_start(names, start) for start in starts), default=0)
+    return any(is_command(names[n], n == len(names) - 1) for n in range(vouched, len(names)))
+
+
+def query_reads(url: str) -> bool:
+    """Say whether a URL has no query, or one that only selects what to read."""
+    keys = [key.lower() for key, _ in parameters_of(url)]
+    is_bare_version = is_asset(url) and compiled(ID).fullmatch(url.partition("?")[2])
+    return READING_KEYS.issuperset(keys) or bool(is_bare_version)
+
+
+def shape_of(url: str) -> tuple[str, frozenset[tuple[str, str]]]:
+    """Return what URLs of one kind have in common: the path, the keys, and values that are words."""
+    pairs = ((key, "" if compiled(ID).fullmatch(v) else v) for key, v in parameters_of(url))
+    return url.partition("?")[0], frozenset(pairs)
+
+
+def safe_pattern(url: str) -> str:
+    """Return a pattern for --safe that matches a URL, and those that differ in what they select."""
+
+    def literal(text: str) -> str:
+        return re.sub(r"[.^$*+?{}\[\]\\|()]", r"\\\g<0>", text)
+
+    def parameter(pair: str) -> str:
+        key, equals, value = pair.partition("=")
+        selects = key.lower() in READING_KEYS and not path_acts(f"/?{pair}")
+        if value.isdecimal():
+            return rf"{literal(key)}=\d+"
+        is_free = equals and (selects or compiled(ID).fullmatch(value))
+        return f"{literal(key)}=[^&]*" if is_free else literal(pair)
+
+    path, mark, query = path_of(url).partition("?")
+    path = re.sub(r"(?<=/)\d+(?![^/])", r"\\d+", literal(path))
+    # The host may be anything, but no more of a path may come before this one.
+    return f"//[^/]+{path}{literal(mark)}{'&'.join(map(parameter, query.split('&')))}$"
 
 
 def locks_page(url: str) -> bool:
@@ -1330,7 +1347,7 @@ def locks_page(url: str) -> bool:
 
 FILE_KINDS = {
     **dict.fromkeys((".html", ".htm", ".shtml"), "html"),
-    **dict.fromkeys((".md", ".markdown"), "markdown"),
+    **dict.fromkeys((".md", ".markdown", ".qmd", ".rmd"), "markdown"),
     **dict.fromkeys((".rst", ".adoc", ".asciidoc"), "prose"),
     ".mdx": "mdx",
     ".ipynb": "notebook",
@@ -1343,6 +1360,14 @@ SITEMAP_ENDINGS = ".xml", ".xml.gz"
 
 def file_kind(path: str) -> str | None:
     return FILE_KINDS.get(path[path.rfind(".") :].lower())
+
+
+def without_secret_parts(typed: str) -> str:
+    """Return a target as an error message may show it: with no query and no password."""
+    before, at, after = typed.partition("?")[0].rpartition("@")
+    if ":" not in before:
+        return before + at + after
+    return "".join(re.findall(r"^\w+://", before)) + after
 
 
 class Targets:
@@ -1365,7 +1390,7 @@ class Targets:
 
     def add_path(self, path: str) -> None:
         if not os.path.exists(path):
-            raise UsageError(f"{path}: no such file or directory")
+            raise UsageError(f"{without_secret_parts(path)}: no such file or directory")
         if not (os.path.isdir(path) or file_kind(path) or path.endswith(SITEMAP_ENDINGS)):
             if not os.path.isfile(path):
                 raise UsageError(f"{path} is no regular file; for a list of targets use - <FILE")
@@ -1379,9 +1404,7 @@ class Targets:
         address, _, fragment = typed.partition("#")
         url = resolve(address)
         if not is_web(url):
-            raise UsageError(
-                f"{re.sub('//.*@', '//', typed).partition('?')[0]!r} is no valid http or https URL"
-            )
+            raise UsageError(f"{without_secret_parts(typed)!r} is no valid http or https URL")
         if match := re.match(r"\w+:/*([^/\\?]+)@", address):
             name, _, password = match[1].partition(":")
             self.logins[origin_of(url)] = unquote(name), unquote(password)
@@ -1391,7 +1414,7 @@ class Targets:
 
 def secret_parameters(url: str) -> list[tuple[str, str]]:
     endings = "token|key|secret|pass|password|pwd|auth|sig|signature|nonce|session|sid|jwt|bypass"
-    return re.findall(rf"(?i)[?&;]([\w.%-]*(?:{endings}|credential))=([^&;]+)", url)
+    return re.findall(rf"(?i)[?&;]([\w.%-]*(?:{endings}|credential|code))=([^&;]+)", url)
 
 
 def with_scheme(typed: str) -> str:
@@ -1404,9 +1427,12 @@ def with_scheme(typed: str) -> str:
     host, has_port = re.subn(r":\d+$", "", first)
     if re.fullmatch(r"(?i)localhost|\d+(\.\d+){3}|\[.*\]", host):
         return "http://" + typed
+    is_file_name = ending_of(first) in FILE_ENDINGS and first == typed and first[:4] != "www."
     like_a_path = first.startswith(".") or "\\" in first or os.path.isdir(first) or file_kind(first)
-    if like_a_path or not (has_port or "." in host):
-        raise UsageError(f"{re.sub('.*:.*@', '', typed)}: no such file or directory")
+    if is_file_name or like_a_path or not (has_port or "." in host):
+        shown = without_secret_parts(typed)
+        advice = f"; if it is a site, write https://{shown}" if shown[:1].isalnum() else ""
+        raise UsageError(f"{shown}: no such file or directory{advice}")
     return ("https://" if "." in host else "http://") + typed
 
 
@@ -1489,7 +1515,9 @@ LINK_TAGS = sorted({*LINK_ATTRIBUTES, *TAGS_WITH_BACKGROUND, "style"})
 PREVIEW_IMAGES = word_set(
     "og:image og:image:url og:image:secure_url twitter:image twitter:image:src"
 )
-NO_LINK_RELATIONS = word_set("preconnect dns-prefetch pingback")
+# A <link> with one of these only names something, or a server that takes no GET.
+NO_LINK_RELATION = r"preconnect|dns-prefetch|pingback|profile|schema\..*"
+UPGRADE_POLICY = "upgrade-insecure-requests"
 RAW_TEXT = word_set("script style textarea title xmp iframe noembed noframes plaintext")
 NOTABLE_TAGS = {*LINK_ATTRIBUTES, *RAW_TEXT, "base", "svg", "template"}
 SPACE = " \t\n\f\r"
@@ -1594,7 +1622,10 @@ def link_attributes(tag: str, attributes: dict[str, str]) -> Sequence[str]:
         has_links = attributes.get("type", "").lower() == "image"
     elif tag == "link":
         relations = attributes.get("rel", "").lower().split()
-        has_links = not (relations and NO_LINK_RELATIONS.issuperset(relations))
+        if relations:
+            has_links = not all(map(compiled(NO_LINK_RELATION).fullmatch, relations))
+        else:
+            has_links = "itemprop" not in attributes
     else:
         # A script sends such a link as a form, and a server may take a GET for that.
         has_links = method.lower() not in ("post", "put", "patch", "delete")
@@ -1627,11 +1658,13 @@ def element_traits(tag: str, attributes: dict[str, str]) -> Iterator[str]:
         yield Trait.NOFOLLOW
     if is_password and not changes_password(attributes):
         yield Trait.SIGN_IN
+    if tag == "meta" and UPGRADE_POLICY in attributes.get("content", "").lower():
+        yield Trait.UPGRADES
 
 
 def changes_password(attributes: dict[str, str]) -> bool:
     is_telling = compiled(r"(?:old|new|confirm|repeat)(?:pass|pw|$)").match
-    is_named_so = any(map(is_telling, words_of(attributes.get("name", ""))))
+    is_named_so = any(map(is_telling, words_in(attributes.get("name", ""))))
     return is_named_so or attributes.get("autocomplete") == "new-password"
 
 
@@ -2536,7 +2569,13 @@ TEMPLATE_CODE = (
     r"|^ *\{\{< *(highlight|code)\s(?:(?!\{\{< *\2).){0,20000}?\{\{< */\2"
 )
 JSON_CHARACTER = r"(?i)\\ud[89ab]..\\ud[c-f]..|\\u....|\\.|."
-MDX_CODE = r"(?ms)\{/\*(?! *#).*?(?:\*/\}|\Z)|^(?:import|export) (?:(?!```).)*?(?=\n\n|\n```|\Z)"
+# MDX's comments and statements. Code is matched too, so that it is stepped over.
+MDX_CODE = rf"""(?mx) ^[ ]*(`{{3,}}|~{{3,}})(?!mdx-code-block)[^`\n]*\n(?s:.*?)(?:^[ ]*\1|\Z)(?P<fence>)
+    | (?:{CODE_SPAN})(?P<span>)
+    | \{{/\*(?![ ]*\#)(?:(?!\*/|\{{/\*)[\s\S])*\*/\s*\}}
+    | ^(?:import|export)[ ](?s:(?!```).)*?(?=\n\n|\n```|\Z)"""
+MDX_IMPORT = r"""(?m)\A(?:(?!```|~~~).*\n){0,40}?import \S.* from ["']"""
+
 # The literal text of reStructuredText and AsciiDoc, whose addresses are examples.
 PROSE_CODE = (
     r"(?m)^\[(?:source|listing)[^\n]*\n(?s:(----+)\n.*?(?:^\1$|\Z))"
@@ -2548,6 +2587,7 @@ PROSE_CODE = (
 DECLARED_ANCHORS = (
     r"""\{[^{}#\n]{0,99}(?:#|\bid=["']?)([^\s{}\\"']+)[^{}\n]{0,99}\}""",
     r"(?m)^\(([^()\s]+)\)=$",
+    r"(?m)\[#([^\[\]\s]+)\] *$",
     r"(?m)^(.+)\n+ *: ",
     r'(?m)^ *===[!+]* +"(.+)"',
 )
@@ -2576,8 +2616,12 @@ def blanked(pattern: str, text: str) -> str:
     return compiled(pattern).sub(spaces, text)
 
 
-def source_links(text: str, dialect: Dialect) -> Links:
-    """Read MDX, or the Markdown that a site generator reads."""
+def document_links(text: str, is_source: bool, is_mdx: bool) -> Links:
+    """Read Markdown or MDX, as GitHub does or else as a site generator does."""
+    if not (is_source or is_mdx):
+        return markdown_links(text)
+    # Some generators read any file as MDX, and then its imports give that away.
+    dialect = Dialect(is_source, is_mdx or bool(compiled(MDX_IMPORT).search(text)))
     if dialect.is_mdx:
         text = blanked(MDX_CODE, text)
     if dialect.is_source:
@@ -2645,21 +2689,22 @@ def markdown_cells(text: str) -> Iterator[tuple[str, list[int]]]:
             strings = compiled(r'"([^"\\]*(?:\\.[^"\\]*)*)"').finditer(text, key.end(), end)
             characters = (compiled(JSON_CHARACTER).finditer(text, *s.span(1)) for s in strings)
             offsets = [character.start() for character in itertools.chain(*characters)]
-            yield "".join(source).encode(errors="replace").decode(), offsets
+            yield re.sub("[\0\ud800-\udfff]", "\ufffd", "".join(source)), offsets
 
 
 def notebook_links(text: str) -> Links:
-    markdown, offsets = "", []
+    """Each cell is read by itself, as it is shown, so an unclosed fence ends with its cell."""
+    links = Links()
+    found: list[Found] = []
     try:
-        for cell, cell_offsets in markdown_cells(text):
-            markdown += cell + "\n\n"
-            offsets += [*cell_offsets, 0, 0]
+        for cell, offsets in markdown_cells(text):
+            inner = markdown_links(cell)
+            starts = (offsets[offset] for offset in inner.offsets_in(cell))
+            found += zip(starts, inner.tags, inner.values, inner.written, inner.texts)
+            links.anchors += inner.anchors
     except (ValueError, LookupError, TypeError, RecursionError):
         raise Unreadable("protocol", "not a Jupyter notebook of version 4") from None
-    inner, links = markdown_links(markdown), Links()
-    starts = (offsets[offset] for offset in inner.offsets_in(markdown))
-    links.add(sorted(zip(starts, inner.tags, inner.values, inner.written, inner.texts)), text)
-    links.anchors = inner.anchors
+    links.add(sorted(found), text)
     return links
 
 
@@ -2957,100 +3002,135 @@ def looks_like_html(head: bytes) -> bool:
 
 # == Surveys =======================================================================================
 
-ADDRESS_ATTRIBUTE = r"""(?i)\s(?:href|(?:form)?action|data-url|hx-post)=["']?([^\s"'<>]+)"""
-CONTROL_LABEL = r"(?i)>([^<>]{2,200})(?:</(?:span|b|i)>\s*){0,2}</(?:a|button)>"
+# To survey a page is to read its text as well as its links. That tells whether it is an error page,
+# an empty shell or a copy of another page, and whether we are signed in. It takes longer than the
+# links do, so a page that is served ready-made is surveyed only if its job asks for that.
+
 LEADING_TAGS = "a", "area", "frame", "iframe"
+MOST_SHELL_LINKS = 3
+WORD = r"\b[^\W\d]+\b"
 SAYS_ERROR = (
     r"(?i)\b(?:404|410|error|oops|not.?found|no such|no longer (?:exists|available)|introuvable"
     r"|(?:\w{1,6}n.t|(?:can)?not|unable to) (?:be )?(?:find|found|exist)"
     r"|nicht gefunden|no encontrad[ao])\b"
 )
+EMPTY_ELEMENT = r"(?i)<(div|main|[a-z]+-[-a-z]+)\b[^<>]{0,300}>\s*</\1>"
+# A start tag that a person can press or submit, and its content.
+CONTROL = r"(?is)(<(?:a|button|form|input)\s[^<>]*>|<button>)((?:(?!</?(?:a|button|form|input)\b).){0,3000})"
+ADDRESS_ATTRIBUTES = "href", "action", "formaction", "data-url", "hx-post"
+# A wiki's page in a namespace other than that of its commands, or a page of a manual.
+ARTICLE = (
+    r"(?i)[/=](?!e?sp[eé][cz])\w+:[\w:]+(?:&|$)|/(?:docs?|help|howto|manual|wiki)/[-\w]+(?:\?|/?$)"
+)
 
 
-def survey_of(markup: str, links: Links, url: str) -> tuple[list[str], list[str]]:
-    """Return the traits of a page's words, and its fingerprints.
-
-    An error page may echo its address, the time or a request's id, so those are left out.
-    """
-    words = visible_text(markup)
+def survey(markup: str, links: Links, job: Job) -> tuple[list[str], str | None]:
+    """Add to a page's traits. Return its fingerprints, and its words if the job wants them."""
+    text = visible_text(markup)
     headings = compiled(r"(?is)<h[12]\b[^<>]*>(.{0,300}?)</h").findall(markup)[:2]
-    prominent = " ".join([links.title or "", *headings, words if len(words) < 500 else ""])
-    # A shell for scripts may say "Loading", or at more length that it needs them.
-    is_bare = len(words) < (200 if {"a", "img"}.isdisjoint(links.tags) else 20)
-    traits = {
-        Trait.BLANK: not words,
-        Trait.DRAWN: Trait.SCRIPT in links.traits and is_bare and not leads_on(links, url),
-        Trait.ERROR: compiled(SAYS_ERROR).search(without_echo(prominent, url)),
-    }
-    whole = " ".join([links.title or "", words, *links.values])
+    prominent = " ".join([links.title or "", *headings, text if len(text) < 500 else ""])
+    if not text:
+        links.traits.add(Trait.BLANK)
+    if is_shell(markup, text, links, job.url):
+        links.traits.add(Trait.DRAWN)
+    if compiled(SAYS_ERROR).search(without_echo(prominent, job.url)):
+        links.traits.add(Trait.ERROR)
+    words = hashed_words(f"{links.title or ''} {text}") if job.wants_words else None
+    return fingerprints(text, links, job.url), words
+
+
+def hashed_words(text: str) -> str:
+    """Words are only ever compared, and hashes keep a private page's text out of the state file."""
+    words = set(compiled(WORD).findall(text.lower()))
+    return " ".join([f"{zlib.crc32(word.encode(errors='replace')):x}" for word in words])
+
+
+def fingerprints(text: str, links: Links, url: str) -> list[str]:
+    """An error page may repeat the address that was asked for, the time or a request's id. So
+    numbers are left out, and there are fingerprints with and without the address.
+    """
+    whole = without_echo(" ".join([links.title or "", text, *links.values]), "")
     gist = without_echo(whole, url)
-    last_name = "".join(segments_of(url)[-1:]).lower()
-    unnamed = re.sub(rf"(?<!\w){re.escape(last_name)}(?!\w)", "", gist)
-    versions = [without_echo(whole, ""), gist, unnamed]
+    versions = {whole, gist}
+    if (name := "".join(segments_of(url)[-1:]).lower()) and name in gist:
+        versions.add(compiled(r"[-\w.]+").sub(lambda m: "" if m[0] == name else m[0], gist))
     if compiled(SAYS_ERROR).search(title := without_echo(links.title or "", url)):
-        versions.append(title)  # The rest of an error page may be suggestions that change.
-    letters = (compiled(r"\b[^\W\d]+\b").findall(version) for version in versions)
-    return [name for name in traits if traits[name]], [digest(" ".join(each)) for each in letters]
-
-
-def leads_on(links: Links, url: str) -> bool:
-    """Say whether a page refreshes, or has a link to another page of its site."""
-    onward = (trim(value) for tag, value in zip(links.tags, links.values) if tag in LEADING_TAGS)
-    sites = (site_of(resolve(value, url)) for value in onward if value[:1] not in "#")
-    return bool(links.refresh) or site_of(url) in sites
+        versions.add(title)  # The rest of an error page may be suggestions that change.
+    return [digest(" ".join(compiled(WORD).findall(version))) for version in versions]
 
 
 def without_echo(text: str, url: str) -> str:
-    text = unquote(unescape_attribute(text))
+    """Return a text in lower case, less any mention of a URL or its path."""
+    text = unquote(unescape_attribute(text)).lower()
     for echo in url, path_of(url), path_of(url).partition("?")[0]:
-        text = text.replace(unquote(echo), " ") if len(echo) > 1 else text
-    return text.lower()
+        text = text.replace(unquote(echo).lower(), " ") if len(echo) > 1 else text
+    return text
 
 
-def login_traits(markup: str, url: str) -> set[str]:
-    """Say whether a page offers a way to sign out or in: by a link, a form or a button."""
+def may_be_shell(links: Links) -> bool:
+    """A quick test, which spares most pages the survey."""
+    return Trait.SCRIPT in links.traits and links.tags.count("a") <= 3 * MOST_SHELL_LINKS
+
+
+def is_shell(markup: str, text: str, links: Links, url: str) -> bool:
+    """A shell has scripts and next to no text. If it has a few links to other pages of its site,
+    it must also have an empty element for the scripts to draw in.
+    """
+    if not may_be_shell(links) or len(text) >= 200 or links.refresh:
+        return False
+    values = (trim(value) for tag, value in zip(links.tags, links.values) if tag in LEADING_TAGS)
+    targets = {resolve(value, url) for value in values if value[:1] not in "#"}
+    onward = [target for target in targets if site_of(target) == site_of(url)]
+    if compiled(EMPTY_ELEMENT).search(markup):
+        return len(onward) <= MOST_SHELL_LINKS
+    return not onward and (len(text) < 20 or {"a", "img"}.isdisjoint(links.tags))
+
+
+def login_traits(markup: str, url: str) -> Iterator[str]:
+    """Yield a trait for each link, button or form that offers to sign out or in."""
     markup = compiled(r"(?is)<script\b.*?(?:</script|$)|<!--.*?(?:-->|$)").sub("", markup)
-    traits = set()
-    for written in filter(mentions_login, set(compiled(ADDRESS_ATTRIBUTE).findall(markup))):
-        link = resolve(unescape_attribute(written).partition("#")[0], url)
-        if site_of(link) == site_of(url) and link != url:
-            traits.add(address_trait(link))
-    for label in compiled(CONTROL_LABEL).finditer(markup):
-        if mentions_login(label[1]) and not labels_article(markup, label):
-            traits.add(label_trait(label[1]))
-    return traits - {""}
+    for tag, content in set(compiled(CONTROL).findall(markup)):
+        element = element_of(tag)
+        attributes = element.attributes
+        label = visible_text(content) if element.tag in ("a", "button") else ""
+        if attributes.get("type", "").lower() in ("submit", "button"):
+            label = label or attributes.get("value", "")
+        written = next(filter(None, map(attributes.get, ADDRESS_ATTRIBUTES)), "")
+        link = resolve(trim(written).partition("#")[0], url)
+        address = link if site_of(link) == site_of(url) and link != url else ""
+        if trait := login_trait(label or attributes.get("aria-label", ""), address):
+            yield trait
 
 
 @functools.lru_cache(maxsize=4096)
-def mentions_login(text: str) -> bool:
-    return bool(compiled(f"{SIGN_OUT}|{SIGN_IN}").search(phrase_of(unquote(text))))
-
-
-def labels_article(markup: str, label: re.Match[str]) -> bool:
-    """Say whether a link that reads "Log out" leads to a page about that."""
-    opening = markup.rfind("<a ", max(0, label.start() - 5000), label.start())
-    href = compiled(ADDRESS_ATTRIBUTE).search(markup, opening, label.start())
-    if label[0].lower().endswith("button>") or opening < 0 or not href:
-        return False
-    address = unescape_attribute(href[1])
-    names_page = any(key in TEXT_KEYS for key, _ in parameters_of(address))
-    return names_page or is_article(address) or not MANUAL_FOLDERS.isdisjoint(segments_of(address))
-
-
-def address_trait(url: str) -> str:
-    return Trait.SIGN_OUT if offers_sign_out(url) else Trait.SIGN_IN if signs_in(url) else ""
-
-
-def label_trait(label: str) -> str:
-    words = phrase_of(unescape_attribute(label))
-    if compiled(SIGN_OUT).fullmatch(words):
-        return Trait.SIGN_OUT
-    return Trait.SIGN_IN if says_sign_in(words) else ""
+def login_trait(label: str, url: str) -> str | None:
+    """An article about signing out must not pass for a way to do it, as that proves the login."""
+    if any(map(says_sign_out, [label, *names_in(url)])):
+        return None if compiled(ARTICLE).search(unquote(path_of(url))) else Trait.SIGN_OUT
+    return Trait.SIGN_IN if says_sign_in(label) or signs_in(url) else None
 
 
 # == Pages =========================================================================================
 
 ASSET_TAGS = "script", "img", "source", "style"
+BLOCKED_TAGS = (
+    "script",
+    "frame",
+    "iframe",
+)  # With stylesheets, what https pages cannot load by http.
+PLACEHOLDER_MARK = r"\{[{%]|\$\{|<[?%]|%[A-Z][A-Z_]{2,}%(?![\dA-F]{2})|(?m:^\{.*\}$)"
+# The role of a footnote or of a plain link makes no control.
+CONTROL_ATTRIBUTE = r"""(?i)\s(?:onclick|data-remote|role(?!=["']?(?:doc-|link)))\s*="""
+IGNORE_ATTRIBUTE = r"""(?i)\sdata-linkcheck\s*=\s*["']?ignore\b"""
+IGNORE_COMMENT = r"(?i)(?:<!--|\{/\*) *linkcheck: *ignore *(?:-->|\*/\})"
+
+
+class NoRequest(Exception):
+    """An address is to be judged as it stands. `link` is given where it could be resolved."""
+
+    def __init__(self, flag: Flag, link: str = "") -> None:
+        self.flag = flag
+        self.link = link
 
 
 class ResolvedLinks(dict[str, str]):
@@ -3058,35 +3138,49 @@ class ResolvedLinks(dict[str, str]):
 
     def __init__(self, link_of: Callable[[str], str]) -> None:
         self.link_of = link_of
+        self.flags: dict[str, tuple[Flag, str]] = {}  # For the addresses that need no request.
 
     def __missing__(self, address: str) -> str:
-        link = self[address] = self.link_of(address)
+        try:
+            link = self.link_of(address)
+        except NoRequest as verdict:
+            link = verdict.link or opaque(address) or "?"
+            self.flags[address] = verdict.flag, link
+        self[address] = link
         return link
 
 
 class Linker:
-    """Makes the links of a document on the web absolute. FileLinker does the same for files."""
+    """Makes the links of a page on the web absolute. Its subclasses do so for files."""
 
-    needs_page = False  # An address means the same on every page of a directory.
+    needs_page = False  # Whether an address may mean different things on pages of one directory.
 
-    def __init__(self) -> None:
+    def __init__(self, site_url: str | None = None, preview: str = "") -> None:
+        """Links to `site_url`, where a site is published, are led to its `preview` instead."""
+        self.site_url = site_url
+        self.preview = preview
         self.shared_links = functools.lru_cache(maxsize=256)(self.links_in)
 
     def link_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
         link = resolve(address, base, encoding)
-        # Cloudflare disguises e-mail links so, and its script turns them back.
-        return "mailto:" if link.endswith("/cdn-cgi/l/email-protection") else link
+        if not link:
+            raise NoRequest(Flag.MALFORMED)
+        if link.endswith("/cdn-cgi/l/email-protection"):
+            return (
+                "mailto:"  # Cloudflare disguises e-mail links so, and its script turns them back.
+            )
+        path = under(link, self.site_url) if self.site_url else None
+        return link if path is None or link.startswith(self.preview) else self.preview + path
 
     def base_of(self, url: str, href: str | None) -> str:
         """Return what a page's links are relative to. `href` is that of its <base>."""
-        base = self.link_of(href, url) if href else url
-        return base if is_web(base) else url
-
-    def rooted(self, values: list[str], links: list[str]) -> list[str]:
-        return []
+        with contextlib.suppress(NoRequest):
+            if href and is_web(base := self.link_of(href, url)):
+                return base
+        return url
 
     def links_in(self, directory: str, encoding: str) -> ResolvedLinks:
-        """Most addresses mean the same on every page of a directory. The others give nothing."""
+        """Return the links that all pages of a directory share. Other addresses give nothing."""
 
         def link_of(address: str) -> str:
             path = address.partition("?")[0]
@@ -3095,7 +3189,10 @@ class Linker:
 
         return ResolvedLinks(link_of)
 
-    def join(self, values: list[str], url: str, href: str | None, codec: str) -> list[str]:
+    def join(
+        self, values: list[str], url: str, href: str | None = None, codec: str = "utf-8"
+    ) -> tuple[list[str], dict[int, tuple[Flag, str]]]:
+        """Return the link of each value on a page, and by number those that need no request."""
         base = self.base_of(url, href and trim(href).partition("#")[0])
         encoding = "utf-8" if codec.startswith("utf-16") else codec
         shared = self.shared_links(directory_of(base), encoding)
@@ -3105,23 +3202,12 @@ class Linker:
         if "".join(values).encode().translate(None, SAFE_IN_FRAGMENT):
             values = [tidy(v) if UNSAFE_IN_FRAGMENT.search(v) else v for v in values]
         parts = map(str.partition, values, itertools.repeat("#"))
-        return [(shared[address] or own[address]) + mark + name for address, mark, name in parts]
-
-
-class PreviewLinker(Linker):
-    """Leads links to a site's published address to the preview that is being checked."""
-
-    def __init__(self, site_url: str, start_url: str) -> None:
-        super().__init__()
-        self.site_url = site_url
-        same_place = origin_of(start_url) + path_of(site_url)
-        directory = directory_of(start_url)
-        self.preview = directory if under(start_url, same_place) is None else same_place
-
-    def link_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
-        link = super().link_of(address, base, encoding)
-        path = under(link, self.site_url)
-        return link if path is None or link.startswith(self.preview) else self.preview + path
+        links = [(shared[address] or own[address]) + mark + name for address, mark, name in parts]
+        if not (shared.flags or own.flags):
+            return links, {}
+        addresses = (value.partition("#")[0] for value in values)
+        flags = (shared.flags.get(address) or own.flags.get(address) for address in addresses)
+        return links, {n: flag for n, flag in enumerate(flags) if flag}
 
 
 def tidy(value: str) -> str:
@@ -3129,30 +3215,128 @@ def tidy(value: str) -> str:
     return address + mark + escape(fragment, UNSAFE_IN_FRAGMENT)
 
 
-# How each kind of document is read. A new kind needs a row here, and one in FILE_KINDS or
-# MEDIA_KINDS; `lacks_anchor` says how its anchors match. An extractor is given the text in
-# pieces, and whether link texts are wanted.
-EXTRACTORS: dict[str, Callable[[Iterable[str], bool], Links]] = {
-    "html": lambda text, texts: html_links(text, False, texts),
-    "xhtml": lambda text, texts: html_links(text, True, texts),
+class Body(NamedTuple):
+    """A document to read, and what is known about it."""
+
+    kind: str
+    chunks: Iterable[bytes]
+    headers: Mapping[str, str] = {}  # Those of PAGE_HEADERS that its server sent.
+    is_made: bool = False  # An application made it for this request.
+    is_source: bool = False  # A site generator reads it.
+    is_secure: bool = False  # It is served by https, or will be.
+    new_lines: Collection[int] | None = None  # With --since, the lines that were added.
+
+
+PAGE_HEADERS = "content-type", "refresh", "x-robots-tag", "content-security-policy"
+
+
+class Wants(NamedTuple):
+    """What an extractor is told beside the text."""
+
+    link_texts: bool = False
+    is_source: bool = False
+
+
+# How each kind of document is read. An extractor is given the text in pieces. A new kind needs a
+# row here, and one in FILE_KINDS (by file name) or MEDIA_KINDS (by Content-Type).
+EXTRACTORS: dict[str, Callable[[Iterable[str], Wants], Links]] = {
+    "html": lambda text, wants: html_links(text, False, wants.link_texts),
+    "xhtml": lambda text, wants: html_links(text, True, wants.link_texts),
     "css": lambda text, _: stylesheet_links("".join(text)),
-    "markdown": lambda text, _: markdown_links("".join(text)),
-    "mdx": lambda text, _: source_links("".join(text), Dialect(is_mdx=True)),
-    "markdown source": lambda text, _: source_links("".join(text), Dialect(is_source=True)),
-    "mdx source": lambda text, _: source_links("".join(text), Dialect(is_source=True, is_mdx=True)),
+    "markdown": lambda text, wants: document_links("".join(text), wants.is_source, False),
+    "mdx": lambda text, wants: document_links("".join(text), wants.is_source, True),
     "notebook": lambda text, _: notebook_links("".join(text)),
     "prose": lambda text, _: prose_links("".join(text)),
 }
 
 
-class Body(NamedTuple):
-    """A document to read, and what its server said about it."""
+def apply_headers(links: Links, headers: Mapping[str, str]) -> None:
+    """Add what a page's headers say to what its markup does."""
+    refresh, robots = headers.get("refresh", ""), headers.get("x-robots-tag", "")
+    for value in filter(None, refresh_links(refresh) if refresh else ()):
+        links.add_at(1, 1, "meta", value, f"Refresh: {refresh}")
+        links.refresh = value if is_prompt(refresh) else None
+    is_for_one_robot = compiled(r"(?i)[\w-]*bot[\w-]*\s*:").match(robots)
+    if says_nofollow(robots) and not is_for_one_robot:
+        links.traits.add(Trait.NOFOLLOW)
+    if UPGRADE_POLICY in headers.get("content-security-policy", "").lower():
+        links.traits.add(Trait.UPGRADES)
 
-    kind: str
-    chunks: Iterable[bytes]
-    content_type: str = ""
-    refresh: str = ""
-    robots: str = ""
+
+def matching(pattern: str, texts: list[str], *needles: str) -> list[int]:
+    """Return the numbers of the texts that match. Few pages have any, so all the texts are first
+    searched together for the plain `needles`, one of which a match would hold.
+    """
+    together = "\n".join(texts)
+    if not any(needle in together for needle in needles):
+        return []
+    return [n for n, text in enumerate(texts) if compiled(pattern).search(text)]
+
+
+def excused_lines(text: str) -> Iterator[int]:
+    """An ignore comment excuses its line or, if it stands alone, the next that is not blank."""
+    is_excused = False
+    for number, line in enumerate(text.split("\n"), 1):
+        rest, comments = compiled(IGNORE_COMMENT).subn("", without_code(line))
+        is_excused = is_excused or comments > 0
+        if is_excused and rest.strip() not in ("", ">", '"\\n",'):  # The last is a notebook's.
+            yield number
+            is_excused = False
+
+
+def unfilled(links: Links) -> Iterator[int]:
+    """Yield the occurrences in a file that hold a placeholder, or import a bundler's package."""
+    yield from matching(PLACEHOLDER_MARK, links.values, "{", "<", "%")
+    if links.sheets:
+        yield from matching(r"""^@import\s*["'](?:[~@]|[-\w/]+["'])""", links.written, "@import")
+
+
+def blocked(links: Links) -> Iterator[int]:
+    """Yield the occurrences that a browser refuses to load into an https page."""
+    for n in matching(r"(?i)^\s*http://", links.values, "http://", "HTTP://"):
+        value = links.values[n]
+        is_active = links.tags[n] in BLOCKED_TAGS or value in links.sheets
+        if is_active and not is_loopback(endpoint_of(resolve(trim(value)))[0]):
+            yield n
+
+
+def flags_by_context(links: Links, body: Body, text: str, url: str) -> dict[int, Flag]:
+    """Return the occurrences that need no request because of how or where they are written."""
+    flags = {}
+    if body.is_secure and body.kind in ("html", "xhtml") and Trait.UPGRADES not in links.traits:
+        flags.update(dict.fromkeys(blocked(links), Flag.MIXED))
+    if is_file(url):
+        flags.update(dict.fromkeys(unfilled(links), Flag.TEMPLATE))
+    if "linkcheck" in text:
+        lines = set(excused_lines(text))
+        excused = [n for n, line in enumerate(links.lines) if line in lines]
+        excused += matching(IGNORE_ATTRIBUTE, links.written, "linkcheck")
+        flags.update(dict.fromkeys(excused, Flag.EXCUSED))
+    return flags
+
+
+def unchanged(links: Links, absolute: list[str], new_lines: Collection[int]) -> Iterator[int]:
+    """Yield the occurrences of web links that touch none of the new lines."""
+    for n, link in enumerate(absolute):
+        lines = range(links.lines[n], links.lines[n] + links.written[n].count("\n") + 1)
+        if is_web(link) and not any(line in new_lines for line in lines):
+            yield n
+
+
+def control_links(links: Links, absolute: list[str]) -> list[str]:
+    """Return the links whose every occurrence on a page is a control for a script."""
+    controls = set(
+        matching(CONTROL_ATTRIBUTE, links.written, "role", "onclick", "onClick", "data-remote")
+    )
+    plain = {link for n, link in enumerate(absolute) if n not in controls} if controls else ()
+    return sorted({absolute[n] for n in controls}.difference(plain))
+
+
+def recorded(pieces: Iterable[str], record: list[str]) -> Iterator[str]:
+    """Pass pieces of text on as they come, and keep them."""
+    for piece in pieces:
+        record.append(piece)
+        yield piece
 
 
 class PageReader:
@@ -3167,43 +3351,40 @@ class PageReader:
         head, rest = split_head(body.chunks, ROBOTS_SIZE if body.kind == "text" else CHUNK)
         if body.kind == "sitemap":
             return self.read_sitemap(head, rest, job.url, linker)
-        codec = charset_of(head, body.content_type, body.kind)
+        codec = charset_of(head, body.headers.get("content-type", ""), body.kind)
         head = head.removeprefix(byte_order_mark(head))
         try:
             if body.kind == "text":
                 text = "".join(decoded([head], codec))
-                return self.pack("text", robots_links([text]), job.url, linker)._replace(text=text)
+                page = self.pack(Body("text", ()), robots_links([text]), job.url, linker)
+                return page._replace(text=text, charset=codec or "utf-8")
             chunks = limited(itertools.chain([head], rest), self.options.max_page_size)
             return self.read_page(body, decoded(chunks, codec), job, linker, codec or "utf-8")
         except UnicodeError as error:  # ISO-2022-JP gives up on some input, even with `replace`.
             raise Unreadable("protocol", f"not valid {codec}") from error
 
     def read_page(
-        self, body: Body, text: Iterable[str], job: Job, linker: Linker, codec: str
+        self, body: Body, pieces: Iterable[str], job: Job, linker: Linker, codec: str
     ) -> Page:
-        has_cookie = job.cookie or "Cookie" in dict(self.options.header)
-        shows_login = self.options.has_session and (has_cookie or job.survey)
-        text = list(text) if job.survey or shows_login else text
-        links = EXTRACTORS[body.kind](text, self.keeps_markup)
-        for value in filter(None, refresh_links(body.refresh) if body.refresh else ()):
-            links.add_at(1, 1, "meta", value, f"Refresh: {body.refresh}")
-            links.refresh = value if is_prompt(body.refresh) else None
-        is_for_all = not compiled(r"(?i)[\w-]*bot[\w-]*\s*:").match(body.robots)
-        if is_for_all and says_nofollow(body.robots):
-            links.traits.add(Trait.NOFOLLOW)
-        fingerprints: list[str] = []
-        if job.survey:
-            traits, fingerprints = survey_of("".join(text), links, job.url)
-            links.traits.update(traits)
-        if shows_login:
-            links.traits.update(login_traits("".join(text), job.url))
+        record: list[str] = []
+        wants = Wants(self.keeps_markup, body.is_source)
+        links = EXTRACTORS[body.kind](recorded(pieces, record), wants)
+        text = "".join(record)
+        apply_headers(links, body.headers)
+        prints: list[str] = []
+        words = None
+        is_html = body.kind in ("html", "xhtml")
+        if is_html and (job.survey or job.wants_words or body.is_made or may_be_shell(links)):
+            prints, words = survey(text, links, job)
+        if is_html and self.options.has_session and is_web(job.url):
+            links.traits.update(login_traits(text, job.url))
         if self.options.types:
             links.keep_tags(self.options.types)
-        page = self.pack(body.kind.replace("xhtml", "html"), links, job.url, linker, codec)
-        if not job.survey:
+        page = self.pack(body, links, job.url, linker, codec, text)
+        if not prints:
             return page
-        assets = [link for tag, link in zip(links.tags, page.links) if tag in ASSET_TAGS]
-        return page._replace(assets=[*assets, *page.sheets], fingerprints=fingerprints)
+        assets = {link for tag, link in zip(links.tags, page.links) if tag in ASSET_TAGS and link}
+        return page._replace(assets=[*assets, *page.sheets], fingerprints=prints, words=words)
 
     def read_sitemap(
         self, head: bytes, rest: Iterable[bytes], url: str, linker: Linker
@@ -3216,33 +3397,56 @@ class PageReader:
         head, rest = split_head(limited(body, SITEMAP_SIZE if is_default else limit))
         if is_web(text_of(head).lstrip()):
             links = text_sitemap_links(text_of(head + b"".join(rest)))
-            return self.pack("urlset", links, url, linker) if links else None
+            return self.pack(Body("urlset", ()), links, url, linker) if links else None
         parser = SitemapParser()
         parser.parse(head, rest)
-        return self.pack(parser.kind, parser.links, url, linker) if parser.kind else None
+        return self.pack(Body(parser.kind, ()), parser.links, url, linker) if parser.kind else None
 
-    def pack(self, kind: str, links: Links, url: str, linker: Linker, codec: str = "utf-8") -> Page:
-        options, values = self.options, links.values
-        refresh = [links.refresh] if links.refresh else []
-        absolute = linker.join(values + links.sheets + refresh, url, links.base, codec)
-        onward = absolute.pop() if refresh else None
-        sheets = absolute[len(values) :]
-        del absolute[len(values) :]
-        written = links.written if options.show_source else [""] * len(values)
-        markup = [*links.tags, *written, *links.texts] if self.keeps_markup else []
+    def pack(
+        self,
+        body: Body,
+        links: Links,
+        url: str,
+        linker: Linker,
+        codec: str = "utf-8",
+        text: str = "",
+    ) -> Page:
+        """Make the links absolute, flag those that need no request, and pack them all."""
+        values = links.values
+        absolute, flags = linker.join(values, url, links.base, codec)
+        if body.new_lines is not None:
+            for n in unchanged(links, absolute, body.new_lines):
+                flags.setdefault(n, (Flag.UNCHANGED, absolute[n].partition("#")[0]))
+        for n, flag in flags_by_context(links, body, text, url).items():
+            address = trim(values[n])
+            flags[n] = flag, (flag is Flag.MIXED and resolve(address)) or opaque(address) or "#"
+        for n in flags:
+            absolute[n] = ""
+        link_of = dict(zip(values, absolute)) if links.sheets or links.refresh else {}
         padded = (n for n, value in enumerate(values) if value != value.strip(SPACE))
+        rooted = (link for value, link in zip(values, absolute) if value[:1] == "/" == link[:1])
         return Page(
-            kind,
+            "html" if body.kind == "xhtml" else body.kind,
             "\n".join(absolute),
             struct.pack(f"<{2 * len(values)}I", *links.lines, *links.columns),
-            without_login("\0".join(markup)).encode(),
+            self.pack_markup(links),
             frozenset(links.anchors),
-            sheets,
-            padded=list(padded) if options.strict else (),
-            rooted=linker.rooted(values, absolute),
-            refresh=onward,
-            title=(links.title or "") if is_family_member(url) else "",
-            traits=tuple(links.traits),
+            flagged=[Flagged(n, flag, link) for n, (flag, link) in sorted(flags.items())],
+            sheets=list(filter(None, map(link_of.get, links.sheets))),
+            controls=control_links(links, absolute),
+            padded=list(padded) if self.options.strict else (),
+            rooted=list(set(rooted)) if is_file(url) and not body.is_source else (),
+            refresh=link_of.get(links.refresh or "") or None,
+            title=links.title or "",
+            traits=(*links.traits, Trait.SOURCE) if body.is_source else tuple(links.traits),
+        )
+
+    def pack_markup(self, links: Links) -> bytes:
+        if not self.keeps_markup:
+            return b""
+        written = links.written if self.options.show_source else [""] * len(links.values)
+        return without_login("\0".join([*links.tags, *written, *links.texts])).encode(
+            errors="replace"
         )
 
 
@@ -3264,7 +3468,7 @@ def sources_on(page: Page, name: str, occurrences: Iterable[int]) -> Iterator[So
 # == Files =========================================================================================
 
 INDEX_FILES = "index.html", "index.htm"
-LISTING = "?"  # Ends a link from Markdown to a directory, which needs no index file.
+DEEPEST_LINK = 200  # Folders in a link to a file. It bounds the time and the recursion.
 
 
 def file_link(path: str) -> str:
@@ -3275,8 +3479,10 @@ def file_link(path: str) -> str:
 
 
 def file_path(link: str) -> str:
-    path = link.removesuffix(LISTING)
-    path = os.fsdecode(unquote_to_bytes(path)) if "%" in path else path
+    path = link
+    if "%" in link:
+        with contextlib.suppress(UnicodeError):  # Windows has no file whose name is not Unicode.
+            path = os.fsdecode(unquote_to_bytes(link))
     return path[1:] if os.name == "nt" and path[2:3] == ":" else path
 
 
@@ -3289,20 +3495,17 @@ def respelled(path: str) -> str:
     return "/".join(quote(unquote_to_bytes(segment), safe=":") for segment in segments)
 
 
-def parent_of(link: str) -> str:
-    return link[: link.rfind("/", 0, -1) + 1]
+def folders_above(link: str) -> Iterator[str]:
+    """Yield the folders that hold a file, the nearest first."""
+    while link := parent_of(link):
+        yield link
 
 
-def name_of(link: str) -> str:
-    return link[len(parent_of(link)) :]
+class GitError(Exception):
+    """git is missing, or refuses a command."""
 
 
-def is_listing(link: str) -> bool:
-    return link.endswith(LISTING) and is_file(link)
-
-
-def ask_git(directory: str, *arguments: str) -> list[str]:
-    """Return the paths that a git command prints, spelled as in links, or none without git."""
+def run_git(directory: str, *arguments: str) -> bytes:
     import subprocess
 
     # A hook's variables would point git elsewhere, and a repository may name a program to run.
@@ -3311,9 +3514,38 @@ def ask_git(directory: str, *arguments: str) -> list[str]:
     command = ["git", "-c", "core.fsmonitor=", "-C", file_path(directory), *arguments]
     try:
         done = subprocess.run(command, input=b"", capture_output=True, env=environment, check=False)
-    except OSError:
-        return []
-    return [quote(path, safe="/:") for path in re.split(b"[\0\n]", done.stdout) if path]
+    except (OSError, ValueError):
+        raise GitError("git could not be run") from None
+    if done.returncode > 1:  # 1 only means "none".
+        raise GitError(printable(text_of(done.stderr).partition("\n")[0]))
+    return done.stdout
+
+
+def git_files(directory: str, *options: str) -> list[str]:
+    paths = run_git(directory, "ls-files", "-z", "--exclude-standard", *options).split(b"\0")
+    return [directory + quote(path, safe="/:") for path in paths if path]
+
+
+def lines_added_since(top: str, ref: str) -> dict[str, Collection[int]]:
+    """Return the lines of each file of a work tree that are new since it parted from a commit."""
+    verify = "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}"
+    if not (commit := run_git(top, *verify).decode().strip()):
+        raise GitError("git knows no such commit; a shallow clone may need to fetch it")
+    base = run_git(top, "merge-base", commit, "HEAD").decode().strip() or commit
+    plain = "--no-color", "--no-ext-diff", "--no-textconv", "--no-prefix", "--inter-hunk-context=0"
+    diff = run_git(top, "diff", "--unified=0", "--find-renames", *plain, base, "--")
+    added: dict[str, Collection[int]] = dict.fromkeys(
+        git_files(top, "--others"), range(sys.maxsize)
+    )
+    lines: set[int] = set()
+    header = rb'(?m)^--- .*\n\+\+\+ (?:"(.*)"|(.*?))\t?$|^@@ \S+ \+(\d+)(?:,(\d+))? @@'
+    for quoted, bare, first, count in re.findall(header, diff):
+        if first:
+            lines.update(range(int(first), int(first) + int(count or 1)))
+        else:
+            name = bare or quoted.decode("unicode_escape").encode("latin-1")
+            lines = added[top + quote(name, safe="/:")] = set()
+    return added
 
 
 class Tree:
@@ -3334,11 +3566,26 @@ class Tree:
         self.trusted = {top[: n + 1] for top in tops for n, c in enumerate(top) if c == "/"}
         self.listings: dict[str, dict[str, bool]] = {}
         self.work_trees: dict[str, str | None] = {"": None}
+        self.files_below: dict[str, list[str]] = {}
+        self.ignored: dict[str, set[str]] = {}  # By work tree.
+        self.git_troubles: list[str] = []
+        self.new_lines = self.find_new_lines(options.since) if options.since else None
+
+    def find_new_lines(self, ref: str) -> dict[str, Collection[int]]:
+        tops = {self.work_tree(directory_of(target)) or "" for target in self.targets}
+        if not (tops and all(tops)):
+            raise UsageError("--since needs files in a git work tree as its targets")
+        try:
+            return {
+                file: lines for top in tops for file, lines in lines_added_since(top, ref).items()
+            }
+        except GitError as error:
+            raise UsageError(f"--since {ref}: {error}") from None
 
     def parse_site_url(self, typed: str) -> str:
         url = resolve(trim(typed)).partition("?")[0]
         if not is_web(url):
-            raise UsageError(f"--site-url: {without_login(typed)!r} is no http or https URL")
+            raise UsageError("--site-url: expected an http or https URL")
         if self.targets and not (self.root or self.directories):
             raise UsageError("--site-url needs a directory as a target, or --root")
         return url.removesuffix("/") + "/"
@@ -3347,30 +3594,56 @@ class Tree:
         """Return the files to check for a target."""
         if not target.endswith("/"):
             return [target]
-        listed = self.listed_by_git(target)
-        files = list(filter(self.is_document, self.walk(target, listed)))
-        if listed and not files:  # Then git ignores them all, as it does a build.
+        files = list(filter(self.is_document, self.files_in(target)))
+        if not files:  # git may ignore them all, as it does a build.
             files = list(filter(self.is_document, self.walk(target, None)))
         if not files:
             typed = self.targets[target]
             raise UsageError(f"nothing to check: {typed} holds no HTML, CSS or Markdown files")
         return files
 
-    def listed_by_git(self, top: str) -> set[str] | None:
-        """Return what git would list below a directory, unless that is a build which it ignores."""
-        if not self.work_tree(top) or self.is_ignored(top, top + "index.html"):
+    def files_in(self, folder: str) -> list[str]:
+        """Return the user's own files below a folder, in order."""
+        if folder not in self.files_below:
+            self.files_below[folder] = sorted(self.walk(folder, self.listed_by_git(folder)))
+        return self.files_below[folder]
+
+    def listed_by_git(self, folder: str) -> set[str] | None:
+        """Return what git would list below a folder, unless that is a build which it ignores."""
+        top = self.work_tree(folder)
+        if not top or (folder != top and self.git_ignores(folder + "index.html")):
+            return None
+        try:
+            files = git_files(folder, "--cached", "--others")
+        except GitError as error:
+            self.git_troubles.append(f"files that git ignores were checked too ({error})")
             return None
         listed: set[str] = set()
-        for path in ask_git(top, "ls-files", "-z", "--cached", "--others", "--exclude-standard"):
-            link = top + path
-            while link not in listed and link != top:
+        for link in files:
+            while link not in listed and link != folder:
                 listed.add(link)
                 link = parent_of(link)
         return listed or None
 
-    def is_ignored(self, *links: str) -> bool:
-        top = self.work_tree(directory_of(links[0]))
-        return bool(top and ask_git(top, "check-ignore", "--", *map(file_path, links)))
+    def git_ignores(self, link: str) -> bool:
+        """Say whether a file is on this disk, but would not be in another checkout."""
+        top = self.work_tree(parent_of(link)) if is_file(link) else None
+        if not top:
+            return False
+        if top not in self.ignored:
+            self.ignored[top] = set()
+            with contextlib.suppress(GitError):
+                self.ignored[top] = set(git_files(top, "--others", "--ignored", "--directory"))
+        return bool(self.ignored[top]) and not self.ignored[top].isdisjoint(
+            [link, *folders_above(link)]
+        )
+
+    def git_would_ignore(self, link: str) -> bool:
+        """The same for a file that is missing, as one that the build makes would be."""
+        top = self.work_tree(parent_of(link))
+        with contextlib.suppress(GitError):
+            return bool(top and run_git(top, "check-ignore", "--", file_path(link)))
+        return False
 
     def is_document(self, link: str) -> bool:
         """Our own report is none, and nor is the lock or metadata file of an editor or of macOS."""
@@ -3423,34 +3696,44 @@ class Tree:
                 }
         return self.listings[directory]
 
+    def names_in(self, directory: str) -> frozenset[str]:
+        """Return the names in a directory, if there is one. Those of folders end with a slash."""
+        with contextlib.suppress(OSError):
+            if self.is_directory(directory):
+                entries = self.listing(directory).items()
+                return frozenset(name + "/" if is_folder else name for name, is_folder in entries)
+        return frozenset()
+
     def is_directory(self, link: str) -> bool | None:
         """None means that there is no such name. Letter case counts, whatever the file system."""
         bare = link.removesuffix("/")
         if bare + "/" in self.trusted:
             return True
-        directory, names = parent_of(bare), [bare[bare.rfind("/") + 1 :]]
-        while directory not in self.trusted and directory not in self.listings:
-            directory, names = parent_of(directory), [*names, directory.split("/")[-2]]
-        while len(names) > 1 and self.listing(directory).get(names[-1]):
-            directory += names.pop() + "/"
-        return self.listing(directory).get(names[0]) if len(names) == 1 else None
+        directory = parent_of(bare)
+        is_known = directory in self.trusted or directory in self.listings
+        if is_known or self.is_directory(directory):
+            return self.listing(directory).get(bare[len(directory) :])
+        return None
 
     def locate(self, link: str) -> str | None:
         """Return the file that a static host serves for a link."""
-        listed, link = link.endswith(LISTING), link.removesuffix(LISTING)
         is_directory = self.is_directory(link)
         if is_directory is False and not link.endswith("/"):
             return link
         bare = link.removesuffix("/")
-        names = ("README.md", "readme.md", *INDEX_FILES) if listed else INDEX_FILES
-        candidates = [f"{bare}/{name}" for name in names if is_directory]
-        candidates += [f"{link}.html"] if self.pretty_urls and link == bare else []
-        files = (file for file in candidates if self.is_directory(file) is False)
-        return next(files, link + LISTING if listed and is_directory else None)
+        candidates = [f"{bare}/{name}" for name in INDEX_FILES if is_directory]
+        if self.pretty_urls and link == bare:
+            candidates.append(f"{link}.html")
+        return next((file for file in candidates if self.is_directory(file) is False), None)
+
+    def has_folder(self, link: str) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(self.is_directory(link))
+        return False
 
     def has_file(self, link: str) -> bool:
         with contextlib.suppress(OSError):
-            return self.is_directory(link) is False and not link.endswith("/")
+            return is_file(link) and self.is_directory(link) is False and not link.endswith("/")
         return False
 
     def serves(self, link: str) -> bool:
@@ -3503,7 +3786,6 @@ class Tree:
 
     def path_as_typed(self, link: str) -> str:
         """Return a path that starts as the nearest target does."""
-        link = link.removesuffix(LISTING)
         directory = directory_of(link)
         while directory and directory not in self.typed:
             directory = parent_of(directory)
@@ -3527,103 +3809,30 @@ def one_word(text: str) -> str:
     return text.replace(" ", "%20").replace("#", "%23")
 
 
-# == Generators ====================================================================================
+# == Routes ========================================================================================
 
-# The sources of a site generator link to routes, which exist only once the site is built. No
-# generator is imitated. One generous rule finds the source that a route means, and what it cannot
-# find is left for the built site to tell.
+# A site generator turns source files into pages. Their links are often routes, such as
+# /guide/setup, which exist only once the site is built. We imitate no generator, and go by what the
+# tree itself shows:
+#
+# - A folder is a site's sources if a configuration file says so, or if its links work as routes.
+# - A route means the file whose path ends most like it, and the nearest of several.
+# - Routes that differ only in their last name are siblings, and lead into the same folder. So a
+#   route that leads nowhere is lost if its siblings are found. Else only the build can tell.
 
-
-class Generator(NamedTuple):
-    """A new generator needs only a row in GENERATORS. Spaces separate the names of folders."""
-
-    config: str  # A pattern for the name of its configuration file.
-    content: str  # The folders of pages, from the folder of that file.
-    static: str = ""  # The folders that are published as they are.
-    setting: str = "(?!)"  # The one that names another folder of pages.
-    telltale: str = ""  # What the file must hold, where its name alone proves little.
-    finds_files_from_root: bool = False  # `guide/a.md` may be meant from the top of the content.
-    reads_mdx: bool = False  # Even in .md files.
-    label: str = ""  # A pattern for the names that any page may link to, as `name` or `#name`.
-
-
-GENERATORS = {
-    "MkDocs": Generator(r"mkdocs(?:\.\w+)?\.ya?ml", "docs", setting="docs_dir"),
-    "Hugo": Generator(
-        r"hugo\.\w+|config(?:\.ya?ml|\.toml)?",
-        "content",
-        "static assets themes/*/static",
-        setting="contentDir",
-        finds_files_from_root=True,
-    ),
-    "Hugo, set up in JSON": Generator(
-        r"config\.json",
-        "content",
-        "static",
-        telltale='"(?:languageCode|taxonomies|disableKinds|permalinks|markup)"',
-        finds_files_from_root=True,
-    ),
-    "Zola": Generator(r"zola\.toml", "content", "static themes/*/static"),  # Or as Hugo's row.
-    "Jekyll": Generator(r"_config\.(?:ya?ml|toml)", ".", setting="source"),
-    "Docusaurus": Generator(
-        r"docusaurus\.config\.\w+|siteConfig\.js",
-        "docs blog src/pages versioned_docs i18n ../docs",
-        "static",
-        finds_files_from_root=True,
-        reads_mdx=True,
-    ),
-    "VitePress": Generator(r"\.vitepress", ".", "public */public"),
-    "mdBook": Generator(r"book\.toml", "src", setting="src"),
-    "Astro": Generator(r"astro\.config\.\w+", "src/content/docs src/content src/pages", "public"),
-    "Docsify": Generator(r"_(?:sidebar|navbar|coverpage)\.md", ".", finds_files_from_root=True),
-    "Sphinx": Generator(
-        r"conf\.py",
-        ".",
-        "_static",
-        telltale="(?i)sphinx|myst|extensions|html_",
-        label=r"(?m)^ *(?:\((?=\S+\)=$)|\.\. _|:name: |:label: )([-\w.:/]*\w)",
-    ),
-}
-SETTING = r"""(?mi)^[ \t]*(?:%s)[ \t]*[:=][ \t]*["']?(?:https?://[^/\s]+)?([-\w./]+)"""
-BASE_SETTINGS = "base|base_?url|site[-_]url"  # They put a site under a sub-path.
-BUILD_FOLDERS = word_set("_site site _build build dist out book public")
-TEMPLATE_FOLDERS = word_set(
-    "_layouts _includes _templates layouts templates theme themes overrides archetypes _vendor"
-)
+SITE_CONFIG = r"""(?x) (mkdocs(\.\w+)?|_config|_quarto|\.gitbook|hugo|zola|book)\.(ya?ml|toml)
+    | (docusaurus|astro|eleventy)\.config\.\w+ | (siteConfig|\.eleventy)\.js | conf\.py
+    | (mint|docs|hugo)\.json | _sidebar\.md | \.(vitepress|vuepress|obsidian)/"""
+PAGE_ENDING = r"(?i)\.(?:[qr]?md|mdx|markdown|html?|rst|adoc|ipynb|astro|vue|njk|liquid|[jt]sx)$"
+INDEX_PAGE = r"(?i)(?<![^/])(?:(?:_?index|readme)(?:\.[-\w]+){0,2}|\+?page\.(?:mdx|[jt]sx))$"
+# What sorts or groups files, and is no part of their routes: (main)/, _, 01- and 2027-01-04-.
+ORDERING = r"(?<![^/])(?:\([^/]*\)(?=/)|_|\d+(?:-\d\d-\d\d)?[-_.](?=[^\d/]))"
 ROUTE_KEYS = "permalink", "slug", "url", "id", "path", "aliases", "redirect_from"
-PAGE_ENDING = r"\.(?:md|mdx|markdown|html?|rst|adoc|ipynb|astro|[jt]sx)$"
-# A link with one of these endings names a file. Any other may be a route, as `v1.x` is.
-FILE_ENDINGS = ASSET_ENDINGS | word_set("""
-    7z adoc bmp bz2 c cfg conf cpp csv doc docx drawio epub go gz h ini ipynb jar java json lock
-    markdown md mdx mov mp3 mp4 odt ogg parquet pdf ppt pptx py rb rs rst sh sql tar tgz tif tiff
-    toml ts tsv txt wav webm xls xlsx xml xz yaml yml zip
-""")
-BUILT_ENDINGS = word_set("css js json txt xml")  # From the root, these may be a build's.
-HAS_PLACEHOLDER = r"\{[{%]|^\{|\$\{|<%"
-
-
-def names_file(path: str) -> bool:
-    ending = path.rpartition(".")[2].lower() if "." in name_of("/" + path) else ""
-    is_alias = path.startswith(("~", "%7E", "@")) and not path.startswith(("@/", "@site/"))
-    may_be_built = ending in BUILT_ENDINGS and path.startswith("/")
-    return ending in FILE_ENDINGS and not (is_alias or may_be_built)
-
-
-def route_key(path: str) -> str:
-    """Return what a page's path and its routes have in common: `01-Guide/_index.md` is `guide`."""
-    path = compiled(PAGE_ENDING).sub("", unquote(path).lower().rstrip("/")).replace(" ", "-")
-    path = compiled(r"(?<![^/])(?:_|\d+(?:-\d\d-\d\d)?[-_](?=\D))").sub("", path)
-    return compiled(r"(?:^|/)(?:index|readme)$").sub("", path)
-
-
-def is_route_of(path: str, file: str) -> bool:
-    """A route may lose a page's capitals and numbers but gains none, so each of its names is a part
-    of the file's path, as that is written or in lower case.
-    """
-    route = compiled(PAGE_ENDING).sub("", unquote(path).rstrip("/")).removesuffix("/index")
-    written = unquote(file)
-    lowered = written.lower().replace(" ", "-")
-    return all(name in written or name in lowered for name in route.split("/"))
+BUILT_ENDINGS = word_set("css js json txt xml")  # From the root, such a file may be the build's.
+# A quick look at a page's local links. It may miss some, so it serves as evidence only.
+LOCAL_ADDRESS = r"\](?:\(|: +)<?(?![a-zA-Z][-+.\w]*:|//)([^\s#?()<>{}]{1,300})(?![^\s#?)>])"
+DECLARED_LABEL = r"(?m)^ *(?:\((?=\S+\)=$)|\.\. _|:name: |:label: )([-\w.:/]*\w)"
+SETTINGS_FILE = r"(?i)redirect[^/]*$|\.htaccess$|\.(?:json|ya?ml|toml|[cm]?[jt]s|py|conf)$"
 
 
 def text_in(file: str, most: int = -1) -> str:
@@ -3633,183 +3842,331 @@ def text_in(file: str, most: int = -1) -> str:
     return ""
 
 
-class Project:
-    """The sources of one generated site."""
+def names_file(address: str) -> bool:
+    return ending_of(address) in FILE_ENDINGS
 
-    def __init__(self, tree: Tree, home: str, settings: str, generator: Generator) -> None:
-        self.tree = tree
-        self.home = home
-        self.generator = generator
-        moved = self.folders(re.findall(SETTING % generator.setting, settings)[:1])
-        self.content = moved or self.folders(generator.content.split())
-        self.static = self.folders(generator.static.split()) if self.content else []
-        self.bases = re.findall(SETTING % BASE_SETTINGS, settings)[:1]
-        self.bases += [path_of(tree.site_url)] if tree.site_url else []
 
-    def folders(self, patterns: list[str]) -> list[str]:
-        import glob
+def without_index(path: str) -> str:
+    return compiled(INDEX_PAGE).sub("", path)
 
-        home = glob.escape(file_path(self.home))
-        paths = (path for pattern in patterns for path in sorted(glob.glob(home + pattern)))
-        return [file_link(path) for path in paths if os.path.isdir(path)]
 
-    def role_of(self, file: str) -> str | None:
-        """Say whether a file is a `source`, a `template`, a `neighbour` that may hold
-        placeholders, or no part of the project.
-        """
-        if any(map(file.startswith, self.static)):
-            return "source"
-        top = next(filter(file.startswith, self.content), None)
-        if top not in (None, self.home):
-            return "source"
-        if not (self.content and file.startswith(self.home)):
-            return None
-        path = file[len(self.home) :]
-        folders = path.split("/")[:-1]
-        if file_kind(file) in MARKDOWN_KINDS:
-            if path.startswith(("_includes/", "_layouts/", "archetypes/", "_vendor/")):
-                return "template"
-            is_top = self.tree.work_tree(self.home) == self.home
-            is_for_github = is_top and compiled(r"[A-Z_]+\.md$|\.github/").match(path)
-            return "source" if top and not is_for_github else None
-        if not BUILD_FOLDERS.isdisjoint(folders[:2]):
-            return None
-        if not TEMPLATE_FOLDERS.isdisjoint(folders) and file_kind(file) in ("html", "css"):
-            return "template"
-        return "source" if top else "neighbour"
+def route_names(path: str) -> list[str]:
+    """Return what a page's path and its routes have in common: `01-Guide/_index.md` is `guide`."""
+    stem = compiled(PAGE_ENDING).sub("", without_index(unquote(path))).lower().replace(" ", "-")
+    return [name for name in compiled(ORDERING).sub("", stem).split("/") if name.strip(".")]
 
-    @functools.cached_property
-    def pages(self) -> list[str]:
-        files = (file for top in self.content for file in self.tree.walk(top, None))
-        return [f for f in files if compiled(PAGE_ENDING).search(f) and self.role_of(f) == "source"]
 
-    @functools.cached_property
-    def by_path(self) -> dict[str, str]:
-        return {route_key(file): file for file in self.pages}
+def names_to_match(address: str) -> list[str]:
+    """A file is copied under its own name, whereas a page's is turned into a route."""
+    return re.findall(r"[^/]*[^/.]", address) if names_file(address) else route_names(address)
 
-    @functools.cached_property
-    def by_front_matter(self) -> dict[str, str]:
-        return {
-            route_key(route): file for file in self.pages for route in self.declared_routes(file)
-        }
 
-    @functools.cached_property
-    def by_label(self) -> dict[str, str]:
-        find = compiled(self.generator.label).findall
-        pages = self.pages if self.generator.label else ()
-        return {label.lower(): file for file in pages for label in find(text_in(file))}
+def language_of(file: str) -> str:
+    """Return the language in a name such as `setup.fr.md`."""
+    return "".join(compiled(r"\.([a-z]{2}(?:[-_][a-zA-Z]{2,4})?)\.\w+$").findall(file))
 
-    def declared_routes(self, file: str) -> list[str]:
-        """Return the routes in a page's front matter, as paths on the disk."""
+
+class Match(NamedTuple):
+    """A file that an address may mean."""
+
+    file: str
+    length: int  # How many names at the end of their paths are the same.
+    is_exact: bool  # All of them are.
+
+    @property
+    def folder(self) -> str:
+        """The folder that holds its siblings, which for an index page is one further up."""
+        return parent_of(without_index(self.file))
+
+
+class Index:
+    """The files of one tree, by the names that links may give them."""
+
+    def __init__(self, files: list[str]) -> None:
+        self.by_name: dict[str, list[tuple[list[str], str]]] = defaultdict(list)
+        self.declared: dict[str, list[str]] = {}  # The routes in each page's front matter.
+        for file in files:
+            self.by_name[name_of(file)].append((file.split("/")[1:], file))
+            if compiled(PAGE_ENDING).search(file):
+                self.add_page(file)
+
+    def add_page(self, file: str) -> None:
         fields = front_matter(text_in(file, 4096))
-        routes = (quote(route, safe="/%") for key in ROUTE_KEYS for route in fields.get(key, ()))
-        top = next(filter(file.startswith, self.content), self.home)
-        return [top + r[1:] if r.startswith("/") else parent_of(file) + r for r in routes]
+        routes = [quote(route, safe="/%") for key in ROUTE_KEYS for route in fields.get(key, ())]
+        self.declared[file] = [route for route in routes if route.startswith("/")]
+        folder = parent_of(without_index(file))
+        paths = {file, file.replace(f".{language_of(file)}.", ".")}
+        for path in paths.union(from_root(route, folder) for route in routes):
+            if names := route_names(path):
+                self.by_name[names[-1]].append((names, file))
 
-    def roots_for(self, page: str) -> list[str]:
-        """A page's top folder in the content may be a root, as for a language or a version."""
-        top = next(filter(page.startswith, self.content), page)
-        above = [page[: n + 1] for n in range(len(top), len(page)) if page[n] == "/"]
-        return [*self.content, *self.static, *above[:1], *map(parent_of, self.content)]
+    def matches(self, path: str) -> Iterator[Match]:
+        names = names_to_match(path)
+        for its_names, file in self.by_name.get(names[-1], ()) if names else ():
+            yield Match(file, common_start(names[::-1], its_names[::-1]), names == its_names)
 
-    def places(self, address: str, page: str) -> Iterator[str]:
-        """Yield the paths on the disk that an address on a page may mean, the likeliest first."""
-        if alias := compiled("@(?:site)?/").match(address):
-            yield from (top + address[alias.end() :] for top in (self.home, *self.content))
-        elif address.startswith("/"):
-            under_base = (
-                address[len(base.rstrip("/")) :] for base in self.bases if address.startswith(base)
-            )
-            for path in address, *under_base:
-                yield from (root + parse_path(path)[1:] for root in self.roots_for(page))
-        else:
-            yield parse_path(parent_of(page) + address)
-            yield from self.built_places(address, page)
 
-    def built_places(self, address: str, page: str) -> Iterator[str]:
-        if file_kind(address) in MARKDOWN_KINDS:  # The generator looks for it among the sources.
-            if address.endswith("index.md"):  # A README stands in for it.
-                yield parse_path(parent_of(page) + address.removesuffix("index.md") + "README.md")
-            if self.generator.finds_files_from_root and not address.startswith("."):
-                yield from self.places("/" + address, page)
-            return
-        top = next(filter(page.startswith, (*self.static, *self.content)), self.home)
-        as_folder = compiled(r"(?i)(?:/(?:_?index|readme))?\.\w+$").sub("/", page)
-        for built in as_folder, page, *self.declared_routes(page):
-            yield from self.places(parse_path(from_root(address, built[len(top) - 1 :])), page)
+class Site:
+    """The sources of one generated site, which are below its `home` in the tree `top`."""
 
-    def find(self, address: str, page: str) -> str | None:
-        """Return the file that an address on a page leads to."""
-        paths = []
-        for path in self.places(address, page):
-            if self.tree.has_file(path):
-                return path
-            paths.append(path)
-        if file_kind(address) in MARKDOWN_KINDS:
-            return None
-        return next(filter(None, self.pages_for(address, paths)), None)
+    def __init__(self, sites: Sites, home: str, top: str) -> None:
+        self.tree = sites.tree
+        self.home = home
+        self.top = top
+        self.index = sites.index(top)
+        pages = sites.markdown_in(home, top)
+        self.links = [(address, page) for page in pages for address in sites.addresses(page)]
+        # The siblings, by their parent and their name. Each is an address and a page that has it.
+        self.siblings: dict[str, dict[str, tuple[str, str]]] = defaultdict(dict)
+        for address, page in self.links:
+            if address.startswith("/") or not names_file(address):
+                name = "/".join(names_to_match(address))
+                self.siblings[self.parent(address, page)][name] = address, page
+        self.best_match = functools.lru_cache(maxsize=1 << 16)(self.find_best_match)
 
-    def pages_for(self, address: str, paths: list[str]) -> Iterator[str | None]:
-        """Look a route up in each index in turn, since the later ones have to read every page."""
-        keys = list(map(route_key, paths))
-        for path, file in zip(paths, map(self.by_path.get, keys)):
-            yield file if file and is_route_of(path, file) else None
-        yield from map(self.by_front_matter.get, keys)
-        yield from filter(self.tree.has_file, (path.rstrip("/") + "/index.html" for path in paths))
-        yield self.by_label.get(address.lower())
+    def find(self, address: str, page: str) -> str:
+        """Return the file that an address on a page means, where that is not simply its path."""
+        address = compiled(r"^(?:@site|[@~])/").sub("/", address)  # Aliases for the site's top.
+        names, is_rooted = names_to_match(address), address.startswith("/")
+        if is_rooted and not names:
+            raise NoRequest(Flag.FOLDER, self.home)
+        best = self.best_match(address, page)
+        if best and (best.is_exact or self.is_plausible(best, address, page)):
+            # A route may lose the capitals of a file's name, but it gains none.
+            capitals = set(compiled(r"[^/.]*[A-Z][^/.]*").findall(unquote(address)))
+            if all(word in unquote(best.file) for word in capitals) or names_file(address):
+                return best.file
+        elif names_file(address) and not is_rooted:
+            return self.find_missing_file(address, page, best)
+        elif address.lower() in self.labels:
+            return self.labels[address.lower()]
+        elif self.is_lost(address, page, best):
+            raise NoRequest(Flag.LOST)
+        raise NoRequest(Flag.UNBUILT)
+
+    def paths_for(self, address: str, page: str) -> list[str]:
+        """Return what a relative address may be relative to, the likeliest first.
+
+        A page is published under its own name, as the index of a folder of that name, or at a route
+        that it declares.
+        """
+        if address.startswith("/") or file_kind(address) in MARKDOWN_KINDS:
+            return [parse_path(from_root(address, page))]
+        bases = [page, compiled(r"(?:\.[-\w]+){1,2}$").sub("/", without_index(page))]
+        if address.endswith("/") and address != "./":  # So pages are folders on this site.
+            bases.reverse()
+        return [
+            parse_path(from_root(address, b)) for b in bases + self.index.declared.get(page, [])
+        ]
+
+    def find_best_match(self, address: str, page: str) -> Match | None:
+        """Of matches that are as long, prefer the linking page's own language and version."""
+
+        def rank(match: Match) -> tuple[int, ...]:
+            file, language = match.file, language_of(match.file)
+            is_ours = file.startswith(self.home) or names_file(address)
+            language_fits = 2 if f"/{language}/" in address else language == language_of(page)
+            nearness = common_start(file.split("/"), page.split("/"))
+            return is_ours, match.length, language_fits, nearness, -len(file)
+
+        matches: list[Match] = []
+        for path in self.paths_for(address, page):
+            matches += self.index.matches(path)
+            if exact := [match for match in matches if match.is_exact]:
+                return max(exact, key=rank)
+        return max(matches, key=rank, default=None)
+
+    def is_plausible(self, match: Match, address: str, page: str) -> bool:
+        """Say whether a match that is not exact is the one that is meant, and no mere namesake."""
+        names = names_to_match(address)
+        if not address.startswith("/"):
+            return match.length >= len(names) > 0 and self.links_by_name
+        if usual := self.usual_match(address, page):
+            return match.folder == usual.folder or match.length > usual.length
+        return match.length >= min(2, len(names)) or "-" in names[-1]
+
+    @functools.cached_property
+    def links_by_name(self) -> bool:
+        """Whether it is this site's habit to name files that are kept in other folders.
+
+        Wikis do, and so do translations that fall back on the original's pages and pictures.
+        """
+        in_place: set[str] = set()
+        elsewhere: set[str] = set()
+        for address, page in self.links:
+            match = None if address.startswith("/") else self.best_match(address, page)
+            if match and match.length >= len(names_to_match(address)):
+                (in_place if match.is_exact else elsewhere).add(match.file)
+        return len(elsewhere) >= max(5, len(in_place) / 10)
+
+    def find_missing_file(self, address: str, page: str, best: Match | None) -> str:
+        """Return the path of a file that is not there, unless the build may find or make it."""
+        path = parse_path(from_root(address, page))
+        if self.tree.has_file(readme := path.removesuffix("index.md") + "README.md"):
+            return readme
+        # Generators also look from the top of their sources, in static folders and in packages.
+        is_anchored = address.startswith(".") and file_kind(address) in MARKDOWN_KINDS
+        is_elsewhere = best and best.length >= address.count("/") - address.count("./") + 1 > 1
+        may_be_found = best and is_elsewhere and not is_anchored and best.file != self.top + address
+        # A translation falls back on the original, which has a page like this one.
+        twins = (
+            file
+            for _, file in self.index.by_name[name_of(page)]
+            if file.count("/") == page.count("/")
+        )
+        has_twin = any(self.tree.has_file(parse_path(from_root(address, twin))) for twin in twins)
+        is_open = address.startswith(("@", "~")) or file_kind(page) == "html"
+        if may_be_found or has_twin or is_open or self.tree.git_would_ignore(path):
+            raise NoRequest(Flag.UNBUILT)
+        return path
+
+    @staticmethod
+    def parent(address: str, page: str) -> str:
+        """Return what an address shares with its siblings. Dates and other numbers may differ."""
+        parent = compiled(r"(?<=/)\d+(?=/)").sub("0", parent_of(without_index(address)))
+        return f"{names_file(address)} {parent if address[0] == '/' else parent_of(page) + parent}"
+
+    def usual_match(self, address: str, page: str) -> Match | None:
+        """Return a match of a route's sibling, in the folder into which most of them lead."""
+        sample = itertools.islice(self.siblings[self.parent(address, page)].values(), 16)
+        matches = [match for each, _ in sample if (match := self.best_match(each, page))]
+        for folder, count in Counter(match.folder for match in matches).most_common(1):
+            if count >= 2 and 2 * count > len(matches):
+                return min((m for m in matches if m.folder == folder), key=lambda m: m.length)
+        return None
+
+    def is_lost(self, address: str, page: str, best: Match | None) -> bool:
+        """Say whether the tree shows that the built site will lack an address too."""
+        names, usual = names_to_match(address), self.usual_match(address, page)
+        if not names or ending_of(address) in BUILT_ENDINGS or file_kind(page) == "html":
+            return False
+        if not usual:  # A file is copied as it is, so it is enough that its folder is there.
+            folder = parent_of(address)
+            has_folder = len(folder) > 1 and any(folder in f for f in self.tree.files_in(self.top))
+            return names_file(address) and has_folder and not (best or self.is_redirected(address))
+        if (best and best.length >= usual.length) or self.tree.has_folder(usual.folder + names[-1]):
+            return False
+        siblings = self.siblings[self.parent(address, page)].values()
+        lost = sum(not self.best_match(*sibling) for sibling in siblings)
+        # Where many are missing, the build makes them. It makes the most at the top of a site.
+        share = 4 if address.startswith("/") and len(names) == 1 else 2
+        if share * lost > max(len(siblings), len(self.tree.names_in(usual.folder))):
+            return False
+        file = usual.folder + names[-1] + ("" if names_file(address) else ".md")
+        return not (self.is_redirected(address) or self.tree.git_would_ignore(file))
+
+    def is_redirected(self, address: str) -> bool:
+        """Say whether a rule names an address, or has a wildcard for its parent."""
+        path = compiled(PAGE_ENDING).sub("", unquote(address).lower()).strip("./")
+        parent, slash, name = re.escape("/".join(path.split("/")[-2:])).rpartition("/")
+        wildcard = rf"|/{parent}/[*:(]" if parent else ""
+        pattern = rf"(?<![-\w]){parent}{slash}{name}(?![-\w]|/\w){wildcard}"
+        return bool(re.search(pattern, self.redirect_rules))
+
+    @functools.cached_property
+    def redirect_rules(self) -> str:
+        """The text of the site's files of settings, from where each first speaks of redirects."""
+        rules = []
+        for file in filter(compiled(SETTINGS_FILE).search, self.tree.files_in(self.top)):
+            if file.count("/") <= self.home.count("/") + 2 or "redirect" in file:
+                text = f"{name_of(file)}\n{text_in(file, 1 << 22)}".lower()
+                rules += compiled(r"(?s)(?:redirect|rewrite).*").findall(text)
+        return "\n".join(rules)
+
+    @functools.cached_property
+    def labels(self) -> dict[str, str]:
+        """The page that declares each label. Any page may link to one, as `name` or `#name`."""
+        files = (file for file in self.tree.files_in(self.top) if file.startswith(self.home))
+        pages = (file for file in files if file.endswith((".md", ".rst")))
+        find = compiled(DECLARED_LABEL).findall
+        return {label.lower(): page for page in pages for label in find(text_in(page))}
 
     def with_labels(self, page: Page, file: str) -> Page:
         """Count as a page's own anchors the labels of other pages that it links to."""
         own = {link[len(file) + 1 :] for link in page.links if link.startswith(file + "#")}
-        labels = {name for name in own - page.anchors if name.lower() in self.by_label}
+        labels = {name for name in own - page.anchors if name.lower() in self.labels}
         return page._replace(anchors=page.anchors | labels)
 
 
-class Projects:
-    """Finds the generator, if any, that a file belongs to."""
+class Sites:
+    """Finds the site, if any, that a file is a source of."""
 
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
-        self.by_folder: dict[str, list[Project]] = {}
-        self.by_home: dict[str, list[Project]] = {}
+        self.index = functools.cache(lambda top: Index(tree.files_in(top)))
+        find_addresses = compiled(LOCAL_ADDRESS).findall
+        self.addresses = functools.cache(lambda page: sorted(set(find_addresses(text_in(page)))))
+        self.site = functools.cache(functools.partial(Site, self))
+        self.configured_home = functools.cache(self.find_configured_home)
+        self.evidence = functools.cache(self.weigh)
 
-    def role_of(self, file: str) -> tuple[Project | None, str | None]:
-        roles = ((project, project.role_of(file)) for project in self.around(parent_of(file)))
-        known = [pair for pair in roles if pair[1]]
-        return min(known, key=lambda pair: pair[1] == "neighbour", default=(None, None))
+    def site_for(self, file: str) -> Site | None:
+        folder, work_tree = parent_of(file), self.tree.work_tree(parent_of(file))
+        top, home = work_tree or self.tree.target_above(file), self.configured_home(folder)
+        if work_tree and compiled(r"[A-Z_]+\.md$|\.github/").match(file, len(work_tree)):
+            return None  # GitHub shows these.
+        if file_kind(file) not in MARKDOWN_KINDS:
+            root = self.tree.site_root(file)
+            if home and root not in (None, home) and self.tree.has_file(f"{root}index.html"):
+                return None  # This is the built site.
+        elif top and not home:
+            home = self.evident_home(folder, top)
+        return self.site(home, min(home, top or home, key=len)) if home else None
 
-    def around(self, folder: str) -> list[Project]:
-        """Return the projects in and above a folder, and beside one that is named docs."""
-        if folder not in self.by_folder:
-            above = parent_of(folder) if self.tree.work_tree(folder) != folder else ""
-            siblings = self.names_in(above) if above and name_of(folder) == "docs/" else {}
-            homes = [folder, *(f"{above}{name}/" for name in siblings if siblings[name])]
-            near = [project for home in dict.fromkeys(homes) for project in self.at(home)]
-            self.by_folder[folder] = near + (self.around(above) if above else [])
-        return self.by_folder[folder]
+    def find_configured_home(self, folder: str) -> str | None:
+        """Look in and above a folder, and beside one that is named docs."""
+        above = parent_of(folder) if self.tree.work_tree(folder) != folder else ""
+        beside = self.tree.names_in(above) if above and name_of(folder) == "docs/" else ()
+        for place in folder, *(above + name for name in beside if name.endswith("/")):
+            names = self.tree.names_in(place)
+            has_content = "content/" in names and any(re.match("config[./]", n) for n in names)
+            if has_content or any(map(compiled(SITE_CONFIG).fullmatch, names)):
+                return folder
+        return self.configured_home(above) if above else None
 
-    def at(self, home: str) -> list[Project]:
-        if home not in self.by_home:
-            names = "\n".join(self.names_in(home))
-            self.by_home[home] = [
-                Project(self.tree, home, settings, generator)
-                for generator in GENERATORS.values()
-                for config in compiled(f"(?m)^(?:{generator.config})$").findall(names)[:1]
-                if not (settings := text_in(home + config))
-                or re.search(generator.telltale, settings)
-            ]
-        return self.by_home[home]
+    def evident_home(self, folder: str, top: str) -> str | None:
+        """Return the outermost folder around this one whose links plainly work as routes.
 
-    def names_in(self, folder: str) -> dict[str, bool]:
-        with contextlib.suppress(OSError):
-            return self.tree.listing(folder)
-        return {}
+        The whole tree counts only for the files at its top, and for a part that has few links.
+        """
+        parts = [each for each in (folder, *folders_above(folder)) if len(each) > len(top)]
+        routes = {part: self.evidence(part, top, part != top) for part in parts or [top]}
+        if any(routes.values()):
+            routes[top] = (
+                0 if max(routes.values()) >= 10 and parts else self.evidence(top, top, True)
+            )
+        # A slip or two in a plain repository are no evidence.
+        return min((part for part, count in routes.items() if count >= 10), key=len, default=None)
+
+    def markdown_in(self, folder: str, top: str) -> list[str]:
+        files = self.tree.files_in(top)
+        first, last = (bisect.bisect_left(files, bound) for bound in (folder, folder + "\x7f"))
+        return [file for file in files[first:last] if file_kind(file) in ("markdown", "mdx")]
+
+    def weigh(self, folder: str, top: str, with_subfolders: bool) -> int:
+        """Return how many links in a folder work only as routes or bare names, if that is usual."""
+        paths = routes = dead = 0
+        for page in self.markdown_in(folder, top):
+            for address in (
+                self.addresses(page) if with_subfolders or parent_of(page) == folder else ()
+            ):
+                is_page = file_kind(address) in MARKDOWN_KINDS
+                path = top + address[1:] if address[0] == "/" else parent_of(page) + address
+                if names_file(address) and ("/" in address or not is_page):
+                    paths += is_page  # Whether it works or not, it is no route and no bare name.
+                elif os.path.exists(file_path(path)):
+                    paths += 1
+                elif any(self.index(top).matches(address)):
+                    routes += 1
+                else:
+                    dead += 1
+        return routes if routes > dead and 3 * routes >= paths else 0
 
 
 # == Serving files =================================================================================
 
 # The disk is another way to fetch: it gives the same Responses as the web, and a linker for files
-# makes their links absolute, so nothing further on needs to know about files.
+# makes their links absolute, so the crawl needs to know next to nothing about files.
 
 GITHUB_PAGES = word_set("""
     actions activity archive blame blob branches commit commits community compare contributors
@@ -3819,55 +4176,67 @@ GITHUB_PAGES = word_set("""
 """)
 DRIVE = r"(?i)(?:file:/*)?[a-z]:(?:[/\\]|%5C)"
 ABSOLUTE = r"[a-zA-Z][-+.a-zA-Z0-9]*:|[/\\]{2}"
+HOSTS_OWN = "/.netlify/", "/cdn-cgi/"  # The host answers these, with no file.
+UNKNOWN_BASE = "unknown:"
 
 
 class FileLinker(Linker):
-    """Makes the links of a built site's files absolute, for the files of one root."""
+    """Makes the links of HTML and CSS files absolute, as a static host would serve them."""
 
-    def __init__(self, tree: Tree, root: str | None) -> None:
+    def __init__(self, tree: Tree, root: str | None, site: Site | None) -> None:
         super().__init__()
         self.tree = tree
         self.root = root
-        self.published = root  # What --site-url stands for.
+        self.site = site
+        self.needs_page = site is not None
+        self.published = root  # The folder that --site-url stands for.
 
     def base_of(self, url: str, href: str | None) -> str:
         base = self.tree.published_url(url) or url
-        other = self.link_of(href, base) if href else ""
+        try:
+            other = self.link_of(href, base) if href else ""
+        except NoRequest as verdict:
+            return UNKNOWN_BASE if verdict.flag is Flag.UNROOTED else base
         if is_file(other):
             return self.base_of(other, None)
-        return other if is_web(other) or mark_of(other) == Mark.UNROOTED else base
+        return other if is_web(other) else base
 
     def link_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
         is_written_in_full = compiled(ABSOLUTE).match(address)
+        if address.count("/") > DEEPEST_LINK and not is_written_in_full:
+            raise NoRequest(Flag.MALFORMED)
         if not (is_written_in_full or is_web(base)):
             return self.link_of_path(address, base)
         if compiled(DRIVE).match(address):
-            return Mark.OUTSIDE + opaque(address)
+            raise NoRequest(Flag.OUTSIDE, opaque(address))
         url = super().link_of(address, base if is_web(base) else "https://-/", encoding)
         if not (self.published and self.tree.site_url):
             return url
         if (path := under(url, self.tree.site_url)) is not None:
-            return respelled(self.published + path)
+            if path.count("/") > DEEPEST_LINK:
+                raise NoRequest(Flag.MALFORMED)
+            return (
+                self.link_of_path("/" + path, base)
+                if self.site
+                else respelled(self.published + path)
+            )
         # The rest of the host is other sites', but a page that we have is surely meant.
         path = path_of(url)[1:] if origin_of(url) == origin_of(self.tree.site_url) else ""
-        lacks_prefix = (
-            path and not is_written_in_full and self.tree.serves(respelled(self.published + path))
-        )
-        return Mark.OUTSIDE + url if lacks_prefix else url
+        if path and not is_written_in_full and self.tree.serves(respelled(self.published + path)):
+            raise NoRequest(Flag.OUTSIDE, url)
+        return url
 
     def link_of_path(self, address: str, base: str) -> str:
         """On a host, `..` stops at the root."""
         if is_file(base) and base.endswith("/") and PLAIN_PATH.fullmatch(address):
             return base + address
         is_rooted = address.startswith(("/", "\\"))
+        if is_rooted and self.site:
+            return self.site.find(respelled(address), base)
+        if not is_file(base) or (is_rooted and not self.root):
+            raise NoRequest(Flag.UNROOTED)
         top = self.root if self.root and (is_rooted or base.startswith(self.root)) else "/"
-        link = path_below(top, address, unmarked(base))
-        return Mark.UNROOTED + link if mark_of(base) or (is_rooted and not self.root) else link
-
-    def rooted(self, values: list[str], links: list[str]) -> list[str]:
-        if "\n/" not in "\n".join(["", *values]):  # A quick way to see that there are none.
-            return []
-        return list({link for value, link in zip(values, links) if value[:1] == "/" == link[0]})
+        return path_below(top, address, base)
 
 
 def path_below(top: str, address: str, base: str) -> str:
@@ -3876,32 +4245,57 @@ def path_below(top: str, address: str, base: str) -> str:
     return respelled(top + parse_path(path)[1:])
 
 
-class RepositoryLinker(FileLinker):
-    """Makes the links of Markdown absolute, as GitHub does."""
+class MarkdownLinker(FileLinker):
+    """Makes links absolute as GitHub does, and in a site's sources as routes too."""
 
-    def __init__(self, tree: Tree, root: str | None) -> None:
-        super().__init__(tree, root)
+    def __init__(self, tree: Tree, root: str | None, site: Site | None) -> None:
+        super().__init__(tree, root, site)
         self.published = tree.published_root()
 
     def base_of(self, url: str, href: str | None) -> str:
         return url
 
     def link_of_path(self, address: str, base: str) -> str:
-        if address.startswith("{") and address.endswith("}"):  # An expression, in MDX.
-            return Mark.TEMPLATE + opaque(address)
         is_rooted = address.startswith("/")
+        if is_rooted and self.site:
+            return self.site.find(self.route_in(address), base)
         if is_rooted and not self.root:
-            return Mark.UNROOTED + path_below("/", address, base)
+            raise NoRequest(Flag.UNROOTED)
         if is_rooted and self.root:
             address, base = "." + address, self.root
         link = path_below("/", address, base)
+        if self.tree.has_file(link) and ".." not in address:
+            return link
         work_tree = self.tree.work_tree(directory_of(base))
         top = work_tree or self.root
+        is_inside = not work_tree or (link + "/").startswith(work_tree)
+        if self.site and not (is_inside and self.tree.has_file(link)):
+            return self.find_in_site(self.site, address, base, link)
         if top and ".." in address and self.is_githubs_own(address, base, top):
-            return Mark.UNROOTED + opaque(address)
-        if work_tree and not (link + "/").startswith(work_tree):
-            return Mark.OUTSIDE + link
-        return link + LISTING if os.path.isdir(file_path(link)) else link
+            raise NoRequest(Flag.UNROOTED)
+        if not is_inside:
+            raise NoRequest(Flag.OUTSIDE, link)
+        return self.page_of_folder(link) if self.tree.has_folder(link) else link
+
+    def route_in(self, address: str) -> str:
+        return quote(unquote_to_bytes(address.partition("?")[0]), safe="/:@") or "./"
+
+    def find_in_site(self, site: Site, address: str, page: str, link: str) -> str:
+        """A folder with no pages in it is no route, but the program's source that a README shows."""
+        try:
+            return site.find(self.route_in(address), page)
+        except NoRequest:
+            names = self.tree.names_in(link.rstrip("/") + "/")
+            if names and not any(map(compiled(PAGE_ENDING).search, names)):
+                raise NoRequest(Flag.FOLDER, link) from None
+            raise
+
+    def page_of_folder(self, link: str) -> str:
+        """GitHub shows a folder's README below the list of its files."""
+        files = (f"{link.rstrip('/')}/{name}" for name in ("README.md", "readme.md", *INDEX_FILES))
+        if file := next(filter(self.tree.has_file, files), None):
+            return file
+        raise NoRequest(Flag.FOLDER, link)
 
     def is_githubs_own(self, address: str, base: str, top: str) -> bool:
         """A file is shown at OWNER/REPOSITORY/blob/BRANCH/, two levels below its pages."""
@@ -3912,85 +4306,60 @@ class RepositoryLinker(FileLinker):
         return not (is_ours or is_branch) and (first in GITHUB_PAGES or not first)
 
 
-class TemplateLinker(FileLinker):
-    """Makes links absolute in a file that a generator may fill in."""
-
-    def link_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
-        if compiled(HAS_PLACEHOLDER).search(address):
-            return Mark.TEMPLATE + opaque(address)
-        return super().link_of(address, base, encoding)
-
-
-class SourceLinker(TemplateLinker):
-    """Makes the links of a site generator's sources absolute."""
-
-    needs_page = True
-
-    def __init__(self, project: Project) -> None:
-        super().__init__(project.tree, None)
-        self.project = project
-
-    def base_of(self, url: str, href: str | None) -> str:
-        return url
-
-    def link_of(self, address: str, base: str, encoding: str = "utf-8") -> str:
-        link = super().link_of(address, base, encoding)
-        path = under(link, self.tree.site_url) if self.tree.site_url else None
-        return link if path is None else self.link_of_path("/" + path, base)
-
-    def link_of_path(self, address: str, base: str) -> str:
-        path = quote(unquote_to_bytes(address.partition("?")[0]), safe="/:@")
-        if not path:
-            return base
-        if file := self.project.find(path, base):
-            return respelled(file)
-        places = list(self.project.places(path, base))
-        in_folders = (each for each in places if os.path.isdir(file_path(parent_of(each))))
-        link = respelled(next(itertools.chain(in_folders, places), base))
-        is_missing = names_file(path) and not self.tree.is_ignored(link)
-        return link if is_missing else Mark.UNBUILT + link
-
-    def rooted(self, values: list[str], links: list[str]) -> list[str]:
-        return []
-
-
 class RedirectRule(NamedTuple):
     pattern: str
     target: str
     status: int
     is_forced: bool  # It holds even where there is a file.
+    has_conditions: bool  # It depends on the query, or on who is asking.
 
 
 class Redirects:
     """The rules of a `_redirects` file, as Netlify and Cloudflare Pages read it."""
 
     def __init__(self, path: str) -> None:
-        self.exact: dict[str, tuple[int, RedirectRule]] = {}
-        self.wildcards: list[tuple[int, RedirectRule]] = []
+        # Each rule has its line number, and is filed under the part of its path that is literal.
+        self.by_prefix: dict[str, list[tuple[int, RedirectRule]]] = defaultdict(list)
         text = read_text(path, "redirects file") if os.path.isfile(path) else ""
-        line = r"(?m)^[ \t]*(/\S*)[ \t]+([/h]\S*)(?:[ \t]+(\d{3})(!?))?[ \t]*(?:#.*)?$"
-        for number, (source, target, status, forced) in enumerate(re.findall(line, text)):
-            source = unquote(source).rstrip("/")
-            pattern = re.sub(r"/:(\w+)", r"/(?P<p_\1>[^/]+)", re.escape(source))
-            pattern = re.sub(r"(/?)\\\*$", r"(?:\1(?P<p_splat>.*))?", pattern)
-            rule = RedirectRule(pattern, target, int(status or 301), bool(forced))
-            if "(?P<" in pattern:
-                self.wildcards.append((number, rule))
-            else:
-                self.exact.setdefault(source, (number, rule))
+        for number, line in enumerate(text.split("\n")):
+            source, *fields = list(itertools.takewhile(lambda f: f[0] != "#", line.split())) or [""]
+            targets = [field for field in fields if field.startswith(("/", *WEB))]
+            if source.startswith("/") and targets:
+                self.add(number, unquote(source).rstrip("/"), targets[0], fields)
+
+    def add(self, number: int, source: str, target: str, fields: list[str]) -> None:
+        pattern = re.sub(r"/:(\w+)", r"/(?P<p_\1>[^/]+)", re.escape(source))
+        pattern = re.sub(r"(/?)\\\*$", r"(?:\1(?P<p_splat>.*))?", pattern)
+        statuses = [field for field in fields if compiled(r"\d{3}!?").fullmatch(field)]
+        status = statuses[0] if statuses else "302"  # The hosts disagree, so it is not permanent.
+        has_conditions = len(fields) > 1 + len(statuses)
+        rule = RedirectRule(pattern, target, int(status[:3]), status.endswith("!"), has_conditions)
+        self.by_prefix[compiled(r"/(?::\w.*|[^/]*\*)$").sub("", source)].append((number, rule))
 
     def rule_for(self, path: str) -> RedirectRule | None:
         """Return the first rule that matches, with its target filled in."""
         path = unquote(path).rstrip("/")
-        last, exact = self.exact.get(path, (sys.maxsize, None))
-        for _, rule in itertools.takewhile(lambda entry: entry[0] < last, self.wildcards):
+        prefixes = (
+            [path, *(folder[:-1] for folder in folders_above(path))] if self.by_prefix else []
+        )
+        for _, rule in sorted(
+            entry for prefix in prefixes for entry in self.by_prefix.get(prefix, ())
+        ):
             with contextlib.suppress(re.error):  # It names one placeholder twice.
                 if match := compiled(rule.pattern).fullmatch(path):
                     target = rule.target
                     for name, value in match.groupdict("").items():
                         target = target.replace(":" + name.removeprefix("p_"), quote(value))
                     return rule._replace(target=target)
-        return exact
+        return None
+
+
+class Reading(NamedTuple):
+    """How a file is read."""
+
+    kind: str | None
+    linker: FileLinker
+    is_source: bool
 
 
 class FileServer:
@@ -3999,11 +4368,9 @@ class FileServer:
     def __init__(self, tree: Tree, reader: PageReader) -> None:
         self.tree = tree
         self.reader = reader
-        self.projects = Projects(tree)
-        self.site_linker = functools.cache(functools.partial(FileLinker, tree))
-        self.repository_linker = functools.cache(functools.partial(RepositoryLinker, tree))
-        self.template_linker = functools.cache(functools.partial(TemplateLinker, tree))
-        self.source_linker = functools.cache(SourceLinker)
+        self.sites = Sites(tree)
+        self.file_linker = functools.cache(functools.partial(FileLinker, tree))
+        self.markdown_linker = functools.cache(functools.partial(MarkdownLinker, tree))
         self.redirects = functools.cache(lambda root: Redirects(file_path(root) + "_redirects"))
 
     def answer(self, job: Job) -> Response:
@@ -4013,7 +4380,7 @@ class FileServer:
                 return response
             if file != job.url:  # An index file or a pretty URL is served without a redirect.
                 return Response(200, file) if file else Response(404)
-            if not is_listing(file) and not os.path.isfile(file_path(file)):
+            if not os.path.isfile(file_path(file)):
                 return Response(404, detail="a dangling link or a special file")
             return self.read(job)
         except OSError as error:
@@ -4023,54 +4390,54 @@ class FileServer:
         root = self.tree.site_root(link)
         if not (root and link.startswith(root)) or file_kind(link) in MARKDOWN_KINDS:
             return None
-        rule = self.redirects(root).rule_for(link[len(root) - 1 :])
-        if not rule or (file and not rule.is_forced):
+        path = link[len(root) - 1 :]
+        rule = self.redirects(root).rule_for(path)
+        if file and not (rule and rule.is_forced):
+            return None
+        if path.startswith(HOSTS_OWN) or (rule and rule.has_conditions):
+            return Response(error="host-rule")
+        if not rule:
             return None
         if rule.status >= 400:
             return Response(rule.status)
         if rule.status == 200 and rule.pattern.startswith("(") and "splat" not in rule.target:
             return None if is_asset(link) else Response(200, error="soft-404")  # Any name gets it.
-        (location,) = self.site_linker(root).join([rule.target], root, None, "utf-8")
-        return Response(rule.status, location)
+        (location,), flags = self.file_linker(root, None).join([rule.target], root)
+        return Response(error="bad-url") if flags else Response(rule.status, location)
 
-    def reading_of(self, file: str) -> tuple[str | None, Linker]:
-        """Return the kind that a file is read as, and what makes its links absolute."""
+    def reading_for(self, file: str) -> Reading:
         kind = file_kind(file) or ("prose" if file in self.tree.targets else None)
         root = self.tree.root_of(file)
-        project, role = self.projects.role_of(file) if kind else (None, None)
-        if project and role == "source":
-            kind = "mdx" if kind == "markdown" and project.generator.reads_mdx else kind
-            kind = f"{kind} source" if f"{kind} source" in EXTRACTORS else kind
-            return kind, self.source_linker(project)
-        if role and kind not in MARKDOWN_KINDS:
-            return kind, self.template_linker(root)
-        return kind, (self.repository_linker if kind in MARKDOWN_KINDS else self.site_linker)(root)
+        site = self.sites.site_for(file) if kind else None
+        if kind in MARKDOWN_KINDS:
+            is_source = bool(site) or ending_of(file) in ("qmd", "rmd")
+            return Reading(kind, self.markdown_linker(root, site), is_source)
+        is_template = site and kind == "html" and compiled(r"\A---|\{[{%]|<%").search(text_in(file))
+        linker = self.markdown_linker if is_template else self.file_linker
+        return Reading(kind, linker(root, site), bool(is_template))
 
     def read(self, job: Job) -> Response:
-        kind, linker = self.reading_of(job.url)
-        level = READ_PAGE
-        if job.url.endswith(SITEMAP_ENDINGS):
-            kind, level = "sitemap", READ_SITEMAP
-        if not kind or job.read < level:
-            if not os.access(file_path(job.url), os.R_OK):
+        url, tree = job.url, self.tree
+        is_sitemap = url.endswith(SITEMAP_ENDINGS)
+        is_document = is_sitemap or file_kind(url) or url in tree.targets
+        level = READ_SITEMAP if is_sitemap else READ_PAGE
+        if not is_document or job.read < level:
+            if not os.access(file_path(url), os.R_OK):
                 raise PermissionError(errno.EACCES, "Permission denied")
-            return Response(200, covers=level - 1 if kind else READ_TEXT)
-        with open(file_path(job.url), "rb", buffering=0) as file:
-            chunks = iter(functools.partial(file.read, CHUNK), b"")
-            page = self.reader.read(Body(kind, chunks), job, linker)
-        if page and isinstance(linker, SourceLinker) and linker.project.generator.label:
-            page = linker.project.with_labels(page, job.url)
+            return Response(200, covers=level - 1 if is_document else READ_TEXT)
+        kind, linker, is_source = self.reading_for(url)
+        with open(file_path(url), "rb", buffering=0) as file:
+            body = Body(
+                "sitemap" if is_sitemap or not kind else kind,
+                iter(functools.partial(file.read, CHUNK), b""),
+                is_source=is_source,
+                is_secure=(tree.site_url or "").startswith("https"),
+                new_lines=None if tree.new_lines is None else tree.new_lines.get(url, ()),
+            )
+            page = self.reader.read(body, job, linker)
+        if page and linker.site and kind in MARKDOWN_KINDS:
+            page = linker.site.with_labels(page, url)
         return Response(200, page=page)
-
-
-def start_files(tree: Tree) -> tuple[list[str], int]:
-    """Return the files that the targets name, and how many templates were left out."""
-    files = [file for target in tree.targets for file in tree.documents(target)]
-    projects = Projects(tree)
-    pages = [
-        file for file in files if file in tree.targets or projects.role_of(file)[1] != "template"
-    ]
-    return pages, len(files) - len(pages)
 
 
 # == Display =======================================================================================
@@ -4083,27 +4450,25 @@ class Display:
 
     def __init__(self, tree: Tree, secrets: Iterable[tuple[str, str]]) -> None:
         self.tree = tree
-        self.replacements = {}
+        patterns = []
         for key, value in secrets:
-            self.replacements[f"{key}={value}"] = f"{key}={HIDDEN}"
-            if len(value) >= 6:  # A shorter one would match in all manner of words.
-                spellings = value, unquote(value), quote(value, safe="")
-                self.replacements.update(dict.fromkeys(spellings, HIDDEN))
-        longest_first = sorted(self.replacements, key=len, reverse=True)
-        self.secret = re.compile("|".join(map(re.escape, longest_first)))
+            # A word may well stand under another key too, but a token there is the same secret.
+            is_token = len(value) >= 8 and compiled(r"\d").search(value) and not value.isdecimal()
+            spellings = "|".join(map(re.escape, {value, unquote(value), quote(value, safe="")}))
+            before = "" if is_token else re.escape(key)
+            patterns.append(rf"({before}(?:=|%3[dD]))(?:{spellings})(?![-\w])")
+        self.secret = "|".join(patterns)
 
     def redact(self, text: str) -> str:
-        """Hide the tokens of the start URLs."""
-        if not self.replacements:
+        """Hide the secrets of the start URLs, where they stand as the value of a parameter."""
+        if not self.secret:
             return text
-        return self.secret.sub(lambda match: self.replacements[match[0]], text)
+        return compiled(self.secret).sub(lambda match: match[match.lastindex or 0] + HIDDEN, text)
 
     def link(self, link: str) -> str:
         """Return a link as a result shows it: one word, whose only `#` starts a fragment."""
-        if mark_of(link) in (Mark.OUTSIDE, Mark.UNBUILT):
-            link = unmarked(link)
         if not is_file(link):
-            return self.redact(unmarked(link))
+            return self.redact(link)
         file, mark, fragment = link.partition("#")
         return one_word(self.tree.path_as_typed(file)) + mark + one_word(unquote(fragment))
 
@@ -4112,7 +4477,7 @@ class Display:
         return printable(self.tree.path_as_typed(link)) if is_file(link) else self.redact(link)
 
     def source(self, source: Source) -> Source:
-        if not self.replacements:
+        if not self.secret:
             return source
         written = source.html and self.redact(source.html)
         return source._replace(text=self.redact(source.text), html=written)
@@ -4327,7 +4692,7 @@ def mirror_name(segment: str, is_file: bool, query: str = "") -> str:
 
 
 def mirror_path(url: str) -> list[str]:
-    """Return the names of the directories and the file that a URL is saved as."""
+    """Return the names of the directories and the file that are this URL's and no other's."""
     host = site_of(url).replace(":", "_")
     if len(host) > LONGEST_NAME or host.startswith(".") or re.search(NOT_PORTABLE, host):
         host = mirror_name(host, False, "host")
@@ -4387,8 +4752,8 @@ def cleaned(page: bytes, content_type: str) -> bytes:
 class Mirror:
     """The folder that a site is saved in.
 
-    A run whose login may have expired saves to a staging folder, and moves its files into place
-    only once the login is known to have held. What a stopped run staged waits for the next.
+    Files are first saved to a staging folder. They are moved into place at the end, when it is
+    known that they are neither a stand-in, an outage's page nor what a lost login shows.
 
     With --convert-links, pages and stylesheets are saved among the ORIGINALS, and converted from
     there. So a page that has not changed need not be fetched again when its links must change.
@@ -4397,13 +4762,14 @@ class Mirror:
     def __init__(self, directory: str, options: Options) -> None:
         self.directory = directory
         self.cleans = options.clean
-        self.stages = options.has_session
         self.converts = options.convert_links
+        self.kinds = (*PAGE_KINDS, None) if self.converts else (None,)
         own = os.path.join(directory, ".linkcheck")
         self.scratch = os.path.join(own, "unfinished")
         self.staging = os.path.join(own, "staged")
         self.state = os.path.join(own, "state.db")
         self.stamp = os.path.join(own, "converted")  # A digest of the names that links were given.
+        self.saved: Collection[str] = ()  # The URLs that this run has put in place.
 
     def failing(self) -> contextlib.AbstractContextManager[None]:
         return failing_as(f"cannot write to the mirror {self.directory}")
@@ -4420,19 +4786,31 @@ class Mirror:
                 os.remove(os.path.join(self.scratch, name))
             if not self.converts and os.path.exists(self.stamp):
                 os.remove(self.stamp)
-        if not self.stages:
-            self.discard_staged()
 
-    def names_for(self, url: str, kind: str | None) -> list[str]:
-        is_converted = self.converts and kind in PAGE_KINDS
-        return [*ORIGINALS, *browsable_path(url, kind or "")] if is_converted else mirror_path(url)
+    def path(self, top: str, url: str, kind: str | None) -> str:
+        if self.converts and kind and kind in PAGE_KINDS:
+            return long_path(top, *ORIGINALS, *browsable_path(url, kind))
+        return long_path(top, *mirror_path(url))
 
-    def holds(self, url: str, length: int | None) -> bool:
-        kinds = (*PAGE_KINDS, None) if self.converts else (None,)
-        tops = self.staging, self.directory
-        paths = (long_path(top, *self.names_for(url, kind)) for top in tops for kind in kinds)
-        path = next(filter(os.path.isfile, paths), None)
-        return bool(path and os.path.getsize(path) == length)
+    def aliases(self, url: str) -> list[str]:
+        """Return the URLs under whose names a URL's file may be kept, the right one first.
+
+        Scripts ask for `dir/index.html` by name, so it gets the plain name that `dir/` has, unless
+        the mirror needs that for `dir/` itself.
+        """
+        if not url.endswith("/index.html") or "?" in url:
+            return [url]
+        folder = directory_of(url)
+        return [url, folder] if folder in self.saved else [folder, url]
+
+    def find(self, url: str, length: int | None) -> tuple[str, str | None] | None:
+        """Return the path and the kind of a URL's file, if there is one of this length."""
+        places = [(self.staging, url), *((self.directory, alias) for alias in self.aliases(url))]
+        for (top, alias), kind in itertools.product(places, self.kinds):
+            path = self.path(top, alias, kind)
+            if os.path.isfile(path) and os.path.getsize(path) == length:
+                return path, kind
+        return None
 
     def save(self, url: str, kind: str | None, content_type: str, chunks: Iterable[bytes]) -> int:
         if self.cleans and kind in ("html", "xhtml"):
@@ -4442,8 +4820,7 @@ class Mirror:
             data = b"".join(chunks)
             text = text_of(data, charset_of(data[:CHUNK], content_type, kind))
             chunks = [text.encode("utf-8-sig", "replace")]
-        top = self.staging if self.stages else self.directory
-        return self.write(long_path(top, *self.names_for(url, kind)), chunks)
+        return self.write(self.path(self.staging, url, kind), chunks)
 
     def write(self, path: str, chunks: Iterable[bytes]) -> int:
         """Store a whole body, and return its size."""
@@ -4453,14 +4830,21 @@ class Mirror:
             move_if_changed(scratch, path)
         return length
 
-    def commit_staged(self) -> None:
-        top = long_path(self.staging)
+    def commit(self, lengths: Mapping[str, int]) -> None:
+        """Put the files of these URLs in place."""
+        self.saved = lengths.keys()
         with self.failing():
-            for folder, _, names in os.walk(top):
-                for name in names:
-                    path = long_path(self.directory, os.path.relpath(folder, top), name)
-                    move_if_changed(os.path.join(folder, name), path)
-        self.discard_staged()
+            # `dir/index.html` goes before `dir/`, as it may have to make way for it.
+            for url in sorted(lengths, reverse=True):
+                if not (found := self.find(url, lengths[url])):
+                    continue
+                path, kind = found
+                place = self.path(self.directory, self.aliases(url)[0], kind)
+                if path.startswith(long_path(self.staging)):
+                    move_if_changed(path, place)
+                elif path != place:
+                    with open(path, "rb") as file:
+                        self.write(place, file)
 
     def discard_staged(self) -> None:
         import shutil
@@ -4504,9 +4888,10 @@ class Converter:
 
     def find_saved(self, url: str) -> tuple[str | None, str | None]:
         """Return the path of a URL's file within the mirror, and its kind if it is converted."""
-        for kind in *PAGE_KINDS, None:
-            if os.path.isfile(long_path(self.mirror.directory, *self.mirror.names_for(url, kind))):
-                return "/".join(browsable_path(url, kind) if kind else mirror_path(url)), kind
+        mirror = self.mirror
+        for alias, kind in itertools.product(mirror.aliases(url), mirror.kinds):
+            if os.path.isfile(mirror.path(mirror.directory, alias, kind)):
+                return "/".join(browsable_path(alias, kind) if kind else mirror_path(alias)), kind
         return None, None
 
     def run(self, is_complete: bool) -> None:
@@ -4532,8 +4917,8 @@ class Converter:
             self.mirror.write(browsable, [text.encode("utf-8-sig")])
 
     def converted(self, text: str, url: str, path: str, kind: str) -> str:
-        links = EXTRACTORS[kind]([text], False)
-        absolute = self.linker.join(links.values, url, links.base, "utf-8")
+        links = EXTRACTORS[kind]([text], Wants())
+        absolute, _ = self.linker.join(links.values, url, links.base)
         folder = posixpath.dirname(path)
         new_values = (
             None if value[:1] in "#" and not links.base else self.address_from(link, folder)
@@ -4590,6 +4975,10 @@ class Cookie(NamedTuple):
     path: str
     secure: bool
 
+    @property
+    def identity(self) -> tuple[str, str, str]:
+        return self.name, self.domain.lstrip("."), self.path.rstrip("/")
+
     def goes_to(self, url: str) -> bool:
         host, path = endpoint_of(url)[0], path_of(url).partition("?")[0]
         return (
@@ -4606,25 +4995,47 @@ def cookie_domains(host: str) -> list[str]:
 
 
 class CookieJar:
-    """The user's cookies, by domain, so that those for other sites cost nothing."""
+    """The cookies that the user gave or --login got, and those that a start page renewed."""
 
     def __init__(self, cookies: Iterable[Cookie] = ()) -> None:
-        self.by_domain: dict[str, list[Cookie]] = {}
+        self.by_domain: dict[str, list[Cookie]] = {}  # So that other sites' cookies cost nothing.
+        self.renewed: list[Cookie] = []
         self.add(cookies)
 
     def add(self, cookies: Iterable[Cookie]) -> None:
         for cookie in cookies:
             self.by_domain.setdefault(cookie.domain, []).append(cookie)
 
-    def header_for(self, url: str, more: Sequence[Cookie] = ()) -> str:
-        """Of two cookies with one name and path, the later is sent."""
-        if not (self.by_domain or more):
+    def renew(self, cookies: Iterable[Cookie]) -> None:
+        """Keep what a start page set, since sending the old cookies again can look like theft.
+
+        A deletion only ends the renewal, as the cookie that the user gave may be the login.
+        """
+        latest = {cookie.identity: cookie for cookie in (*self.renewed, *cookies)}
+        self.renewed = [cookie for cookie in latest.values() if cookie.value]
+
+    def header_for(self, url: str, newer: Sequence[Cookie] = ()) -> str:
+        """Return the Cookie header for a URL. A newer cookie replaces one of the same identity."""
+        if not (self.by_domain or newer) or not is_web(url):
             return ""
         domains = reversed(cookie_domains(endpoint_of(url)[0]))
-        ours = [cookie for domain in domains for cookie in self.by_domain.get(domain, ())]
-        latest = {(c.path.rstrip("/"), c.name): c for c in (*ours, *more) if c.goes_to(url)}
+        given = [cookie for domain in domains for cookie in self.by_domain.get(domain, ())]
+        latest = {cookie.identity: cookie for cookie in (*given, *newer) if cookie.goes_to(url)}
         ordered = sorted(latest.values(), key=lambda cookie: -len(cookie.path))
         return "; ".join(f"{c.name}={c.value}" for c in ordered if c.value is not None)
+
+    def added_to(self, job: Job, from_redirects: Sequence[Cookie]) -> Job:
+        """Return a job with its cookies, given those that the earlier hops of its link set."""
+        given = self.header_for(job.url)
+        # Renewed cookies go only where the user's go, because only there are actions held back. A
+        # start URL never gets them, so that following it again does not ask a new question.
+        renewed = self.renewed if given and not job.is_start else []
+        if not (renewed or from_redirects):
+            return job._replace(cookie=given) if given else job
+        cookie = self.header_for(job.url, [*renewed, *from_redirects])
+        return job._replace(
+            cookie=cookie, has_new_cookie=cookie != self.header_for(job.url, renewed)
+        )
 
 
 def read_cookies(path: str) -> list[Cookie]:
@@ -4670,12 +5081,14 @@ def cookies_set(headers: Iterable[str], url: str) -> Iterator[Cookie]:
             yield Cookie(name, None if expired else value, domain, path, "secure" in attributes)
 
 
+def netrc_path() -> str:
+    paths = [os.environ["NETRC"]] if "NETRC" in os.environ else ["~/.netrc", "~/_netrc"]
+    return next(filter(os.path.isfile, map(os.path.expanduser, paths)), "")
+
+
 def read_netrc() -> dict[str, list[dict[str, str]]]:
     """Return the `machine` entries. Python's netrc rejects files that curl reads, quoting them."""
-    usual = map(os.path.expanduser, ("~/.netrc", "~/_netrc"))
-    path = next(
-        filter(os.path.isfile, [os.environ["NETRC"]] if "NETRC" in os.environ else usual), ""
-    )
+    path = netrc_path()
     text = re.sub(r"(?m)^[ \t]*macdef\b.*(?:\n.+)*", "", path and read_text(path, "netrc file"))
     machines: dict[str, list[dict[str, str]]] = {}
     entry: dict[str, str] = {}
@@ -4699,10 +5112,6 @@ def as_typed(text: str) -> bytes:
 
 def basic(username: str, password: str) -> str:
     return "Basic " + base64.b64encode(as_typed(f"{username}:{password}")).decode()
-
-
-def is_loopback(host: str) -> bool:
-    return bool(re.fullmatch(r"(.+\.)?localhost|127(\.\d+){3}|\[::1\]", host))
 
 
 class Access:
@@ -4894,6 +5303,8 @@ STATUS_LINE = re.compile(rb"HTTP/(\d(?:\.\d)?) +([1-9]\d\d)\b")
 NETWORK_ERRORS = OSError, http.client.HTTPException, zlib.error
 EXHAUSTED = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS
 
+UNKNOWN_ROOT, UNKNOWN_ISSUER = 19, 20  # OpenSSL's codes for a certificate that it cannot trace.
+
 
 class Exhausted(Exception):
     """This machine has no file descriptor, thread or memory to spare for a request."""
@@ -4927,7 +5338,7 @@ def failure(error: Exception) -> Unreadable:
     if isinstance(error, socket.gaierror):
         return Unreadable("dns", detail, transient=error.errno == socket.EAI_AGAIN)
     if type(error).__module__ == "ssl":
-        return Unreadable("tls", tls_trouble(error) or detail, "EOF" in type(error).__name__)
+        return tls_failure(error, detail)
     if isinstance(error, OSError):
         if error.errno in EXHAUSTED:
             raise Exhausted(detail)
@@ -4939,12 +5350,16 @@ def failure(error: Exception) -> Unreadable:
     return Unreadable("protocol", f"malformed {what}")
 
 
-def tls_trouble(error: Exception) -> str:
-    unknown_issuer = getattr(error, "verify_code", None) in (19, 20)
-    if unknown_issuer and not has_root_certificates():
-        return "this Python has no root certificates; install them, or give --ca-file"
-    reason = getattr(error, "verify_message", None) or getattr(error, "reason", None) or ""
-    return reason.replace("_", " ").lower()
+def tls_failure(error: Exception, detail: str) -> Unreadable:
+    code = getattr(error, "verify_code", None)
+    if code in (UNKNOWN_ROOT, UNKNOWN_ISSUER) and not has_root_certificates():
+        advice = "this Python has no root certificates; install them, or give --ca-file"
+        return Unreadable("tls", advice)
+    said = getattr(error, "verify_message", None) or getattr(error, "reason", None) or ""
+    reason = "issuer" if code == UNKNOWN_ISSUER else "tls"
+    return Unreadable(
+        reason, said.replace("_", " ").lower() or detail, "EOF" in type(error).__name__
+    )
 
 
 class Deadline:
@@ -5043,7 +5458,7 @@ class HttpResponse(http.client.HTTPResponse):
             line = self.fp.readline(self.room)
             if not line:
                 raise http.client.IncompleteRead(b"")
-            text = line.decode("latin-1").rstrip(SPACE)
+            text = line.decode("latin-1").replace("\0", " ").rstrip(SPACE)  # As RFC 9110 allows.
             if text.startswith((" ", "\t")):  # The header before goes on.
                 values[-1] = f"{values[-1]} {text.lstrip(SPACE)}".lstrip(" ")
             else:
@@ -5059,9 +5474,11 @@ class HttpResponse(http.client.HTTPResponse):
         return next((int(length[:20]) for length in lengths if length.isdecimal()), None)
 
     def field(self, name: str) -> str:
-        """Of repeated headers the first counts, except that the last gives the type."""
-        values = self.fields.get(name)
-        return values[-1 if name == "content-type" else 0] if values else ""
+        """Of repeated headers the first counts, but the last gives the type, and policies add up."""
+        values = self.fields.get(name, [""])
+        if name in ("content-security-policy", "x-robots-tag"):
+            return ", ".join(values)
+        return values[-1 if name == "content-type" else 0]
 
     def listed(self, name: str) -> list[str]:
         values = self.fields.get(name)
@@ -5180,8 +5597,8 @@ class Dialer:
 
 
 class TimedRequest(urllib.request.Request):
-    def __init__(self, job: Job, headers: dict[str, str], deadline: Deadline) -> None:
-        super().__init__(job.url, job.body, origin_req_host="", method=job.method)
+    def __init__(self, job: Job, method: str, headers: dict[str, str], deadline: Deadline) -> None:
+        super().__init__(job.url, job.form and job.form[1], origin_req_host="", method=method)
         self.headers = headers
         self.deadline = deadline
         self.origin = origin_of(job.url)
@@ -5267,9 +5684,25 @@ class PoolingHandler(urllib.request.BaseHandler):
         self.tls_lock = threading.Lock()
         self.lock = threading.Lock()
         self.idle: dict[str, list[Connection]] = {}  # By origin, the longest unused first.
+        # For each thread that waits for an answer: since when, and whether on a reused connection.
+        self.waiting: dict[int, tuple[float, bool]] = {}
 
     def http_open(self, request: TimedRequest) -> HttpResponse:
+        try:
+            return self.send(request)
+        finally:
+            self.waiting.pop(threading.get_ident(), None)
+
+    https_open = http_open
+
+    def wait_of(self, thread: int) -> Timing | None:
+        """Return how long a thread has waited for the head of an answer, if it still does."""
+        wait = self.waiting.get(thread)
+        return wait and Timing(time.monotonic() - wait[0], is_reused=wait[1])
+
+    def send(self, request: TimedRequest) -> HttpResponse:
         if connection := self.take_idle(request):
+            self.waiting[threading.get_ident()] = time.monotonic(), True
             # The server may have given up on this connection. A real fault will show again.
             with contextlib.suppress(*NETWORK_ERRORS), hanging_up_on_error(connection):
                 response = connection.exchange(request)
@@ -5280,11 +5713,10 @@ class PoolingHandler(urllib.request.BaseHandler):
         self.make_room()
         context = self.context_for(request.origin) if request.type == "https" else None
         connection = Connection(request.origin, self.proxy_for(request.origin), self.dialer)
+        self.waiting[threading.get_ident()] = time.monotonic(), False
         with hanging_up_on_error(connection):
             connection.establish(request.deadline, context)
             return connection.exchange(request)
-
-    https_open = http_open
 
     def context_for(self, origin: str) -> ssl.SSLContext:
         options = self.access.options_for(origin)
@@ -5353,11 +5785,12 @@ SAYS_CHALLENGE = rb"(?i)captcha|checking your browser|just a moment|are you a (?
 
 
 class Setup(NamedTuple):
-    """All that a worker needs to know, in a form that can be sent to another process."""
+    """What a run knows before its first request, in a form that can be sent to a helper process."""
 
     options: Options
     access: Access
     tree: Tree
+    display: Display
     start_urls: Sequence[str]
     start_files: Sequence[str]
     mirror: Mirror | None
@@ -5365,9 +5798,28 @@ class Setup(NamedTuple):
 
 
 def web_linker(setup: Setup) -> Linker:
-    if setup.tree.site_url and not setup.tree.targets:
-        return PreviewLinker(setup.tree.site_url, setup.start_urls[0])
-    return Linker()
+    """With --site-url and no files, the start URL is a preview of the published site."""
+    site_url = setup.tree.site_url
+    if not site_url or setup.tree.targets:
+        return Linker()
+    start_url = setup.start_urls[0]
+    same_path = origin_of(start_url) + path_of(site_url)
+    is_on_same_path = under(start_url, same_path) is not None
+    return Linker(site_url, same_path if is_on_same_path else directory_of(start_url))
+
+
+def method_for(job: Job, options: Options) -> str:
+    if job.form:
+        return "POST"
+    return "HEAD" if job.peek and options.method == "head" else "GET"
+
+
+def needs_whole(job: Job, response: Response, options: Options) -> bool:
+    """Say whether a peek has left its question open. Only a GET may declare a link dead."""
+    if (response.status or 999) < 300 or response.status == 304:
+        return not response.answers(job)
+    is_clear = response.location or response.retryable or response.status in (404, 410)
+    return options.method == "head" or not is_clear
 
 
 def body_kind(job: Job, content_type: str) -> tuple[str | None, int]:
@@ -5382,14 +5834,23 @@ def body_kind(job: Job, content_type: str) -> tuple[str | None, int]:
     return kind, READ_SITEMAP if kind == "sitemap" else READ_PAGE
 
 
+def is_ready_made(reply: HttpResponse) -> bool:
+    """A cache tells an answer's age, and a file server gives both of the validators."""
+    return "age" in reply.fields or ("etag" in reply.fields and "last-modified" in reply.fields)
+
+
 def location_of(reply: HttpResponse, url: str) -> str:
+    if "location" not in reply.fields:
+        raise Unreadable("protocol", f"a {reply.status} redirect that names no Location")
     value = reply.field("location").encode("latin-1").decode("ascii", "surrogateescape")
     address, mark, fragment = trim(value).partition("#")
     try:  # Bytes are sent back as they came, but a host's name has to be text.
         address = address.encode("ascii", "surrogateescape").decode()
     except UnicodeDecodeError:
         address = escape(address, UNSAFE)
-    return resolve(address, url) + mark + escape(fragment, UNSAFE_IN_FRAGMENT)
+    if not (link := resolve(address, url)):
+        raise Unreadable("bad-url", f"it redirects to {opaque(address)}")
+    return link + mark + escape(fragment, UNSAFE_IN_FRAGMENT)
 
 
 def retry_after(reply: HttpResponse) -> float:
@@ -5467,7 +5928,12 @@ class Fetcher:
             return failure(error).response
 
     def request(self, job: Job) -> Response:
-        request = TimedRequest(job, self.headers_of(job), Deadline(self.options.timeout))
+        method, headers = method_for(job, self.options), self.headers_of(job)
+        if (
+            job.peek and method == "GET"
+        ):  # Unlike hanging up on a large body, this keeps the connection.
+            headers.update({"Range": "bytes=0-0", "Accept-Encoding": "identity"})
+        request = TimedRequest(job, method, headers, Deadline(self.options.timeout))
         reply: HttpResponse = self.opener.open(request)
         response = None
         try:
@@ -5485,38 +5951,36 @@ class Fetcher:
             headers["Cookie"] = "; ".join([*kept, job.cookie])
         if job.condition:
             headers.update([job.condition])
-        if job.body is not None:  # Frameworks refuse a form that does not say where it is from.
+        if job.form:  # Frameworks refuse a form that does not say where it is from.
             origin = origin_of(job.url)
-            headers["Content-Type"] = "application/x-www-form-urlencoded"
-            headers.update({"Origin": origin, "Referer": origin + "/"})
+            headers.update({"Content-Type": job.form[0], "Origin": origin, "Referer": origin + "/"})
         return headers
 
     def describe(self, reply: HttpResponse, job: Job) -> Response:
-        status, timing = reply.status, reply.timing
-        is_redirect = status in REDIRECTS
-        keeps_cookies = is_redirect or job.is_test or (job.is_start and job.cookie)
-        cookies = reply.fields.get("set-cookie", ()) if keeps_cookies else ()
-        if is_redirect and not reply.field("location"):
-            raise Unreadable("protocol", f"a {status} redirect that names no Location")
-        if is_redirect:
-            return Response(status, location_of(reply, job.url), timing=timing, cookies=cookies)
+        status = reply.status
+        keeps_cookies = status in REDIRECTS or job.is_test or (job.is_start and job.cookie)
+        response = Response(
+            200 if job.peek and status == 206 else status,
+            timing=reply.timing,
+            cookies=reply.fields.get("set-cookie", ()) if keeps_cookies else (),
+            ready_made=is_ready_made(reply),
+        )
+        if status in REDIRECTS:
+            return response._replace(location=location_of(reply, job.url))
         if is_challenge(reply):
-            return Response(status, error="refused", detail="a bot challenge", timing=timing)
+            return response._replace(error="refused", detail="a bot challenge")
+        # Some applications serve their sign-in form with 401 or 403.
         if status >= 300 and not (job.is_test and job.read == READ_TEXT):
-            return Response(status, retry_after=retry_after(reply), timing=timing)
+            return response._replace(retry_after=retry_after(reply))
         kind, level = body_kind(job, reply.field("content-type"))
-        wanted = kind if job.read >= level else None
+        is_whole = not job.peek or (status == 200 and not reply.is_bodiless)
+        wanted = kind if job.read >= level and is_whole else None
         if status not in (200, 203):  # No other body is the whole file.
             job = job._replace(save=False)
-        page, saved = (
-            self.take_body(reply, job, kind, wanted) if wanted or job.save else (None, None)
-        )
-        return Response(
-            status,
+        page, saved = self.take_body(reply, job, kind, wanted)
+        return response._replace(
             page=page,
             covers=level - 1 if kind and not wanted else READ_TEXT,
-            timing=timing,
-            cookies=cookies,
             condition=condition_of(reply) if self.options.state or self.mirror else None,
             saved=saved,
         )
@@ -5525,6 +5989,8 @@ class Fetcher:
         self, reply: HttpResponse, job: Job, kind: str | None, wanted: str | None
     ) -> tuple[Page | None, int | None]:
         """Return the page, if one is wanted, and the size of the file, if one is saved."""
+        if not (wanted or job.save):
+            return None, None
         content_type = reply.field("content-type")
         patient = job.save and kind not in PAGE_KINDS
         is_archive = patient and job.url.endswith((".gz", ".tgz", ".svgz"))
@@ -5538,10 +6004,11 @@ class Fetcher:
             chunks = list(limited(chunks, self.options.max_page_size))
         page = None
         if wanted:
-            said = content_type, reply.field("refresh"), reply.field("x-robots-tag")
-            page = self.reader.read(Body(wanted, chunks, *said), job, self.linker)
-        is_stand_in = page and job.stand_in and not set(job.stand_in).isdisjoint(page.fingerprints)
-        if is_stand_in or not (job.save and self.mirror):
+            headers = {name: reply.field(name) for name in PAGE_HEADERS}
+            is_made, is_secure = not is_ready_made(reply), job.url.startswith("https")
+            body = Body(wanted, chunks, headers, is_made, is_secure=is_secure)
+            page = self.reader.read(body, job, self.linker)
+        if not (job.save and self.mirror):
             return page, None
         return page, self.mirror.save(job.url, kind, content_type, self.unless_aborted(chunks))
 
@@ -5550,119 +6017,6 @@ class Fetcher:
         yield from body
         if self.pool.dialer.aborted:
             raise Unreadable("connect", "aborted")
-
-
-# == Signing in ====================================================================================
-
-# --login does what a browser would: it gets the page, fills in the form that asks for a password,
-# sends it, and keeps the cookies that are set on the way.
-
-NAME_FIELDS = "text", "email", "tel"
-
-
-class LoginForm(NamedTuple):
-    attributes: dict[str, str]
-    controls: list[Element]
-
-    def of_type(self, *types: str) -> list[Element]:
-        return [control for control in self.controls if control_type(control) in types]
-
-    def fields(self, username: str, password: str) -> list[tuple[str, str]]:
-        """Fill in the password and the last name field before it, and press the first button."""
-        secret = self.of_type("password")[0]
-        before = LoginForm({}, self.controls[: self.controls.index(secret)])
-        typed = [(control, username) for control in before.of_type(*NAME_FIELDS)[-1:]]
-        typed.append((secret, password))
-        ticked = [box for box in self.of_type("checkbox", "radio") if "checked" in box.attributes]
-        kept = self.of_type("hidden", *NAME_FIELDS) + ticked + self.of_type("submit")[:1]
-        filled = [control for control, _ in typed]
-        for control in kept:
-            if control not in filled:
-                typed.append((control, control.attributes.get("value", "on" * (control in ticked))))
-        return [(c.attributes["name"], value) for c, value in typed if c.attributes.get("name")]
-
-
-def control_type(control: Element) -> str:
-    return control.attributes.get("type", "submit" if control.tag == "button" else "text").lower()
-
-
-def login_form(text: str) -> LoginForm | None:
-    """Return the first form with one password field. One with two is for signing up."""
-    forms = [LoginForm({}, [])]
-    for element in elements_in(text):
-        if element.tag in ("form", "/form"):
-            forms.append(LoginForm(element.attributes, []))
-        elif element.tag in ("input", "button") and "disabled" not in element.attributes:
-            forms[-1].controls.append(element)
-    return next((form for form in forms if len(form.of_type("password")) == 1), None)
-
-
-def is_past_sign_in(url: str) -> bool:
-    """Say whether a redirect after the form is better not followed. Even the first sight of a
-    dashboard can change something. A token is no sign here, as single sign-on needs them.
-    """
-    words = words_of(path_of(url))
-    acts = admin_area(url) or signs_out(url) or not DESTRUCTIVE_VERBS.isdisjoint(words)
-    return bool(acts) and not signs_in(url)
-
-
-class SignIn:
-    """Puts a session's cookies into the jar, or raises UsageError."""
-
-    def __init__(self, setup: Setup, login_url: str) -> None:
-        self.options = setup.options
-        self.access = setup.access
-        self.login_url = login_url
-        self.fetcher = Fetcher(setup)
-
-    def run(self) -> None:
-        with contextlib.closing(self.fetcher.pool.dialer):
-            url, text = self.visit(self.login_url)
-            form = login_form(text)
-            if not form:
-                self.fail("the page has no form with a password field (JavaScript is not run)")
-            if form.attributes.get("method", "").lower() != "post":
-                self.fail("its form is not sent by POST (JavaScript is not run)")
-            fields = form.fields(self.options.username or "", self.options.password or "")
-            base = html_links([text]).base
-            (action,) = Linker().join([form.attributes.get("action", "")], url, base, "utf-8")
-            body = urlencode(fields, errors="surrogateescape").encode()
-            url, text = self.visit(action.partition("#")[0], body)
-        if login_form(text) and Trait.SIGN_OUT not in login_traits(text, url):
-            self.fail("the form came back, so check the name and the password")
-
-    def visit(self, url: str, body: bytes | None = None) -> tuple[str, str]:
-        """Follow redirects, and return the last URL and its text."""
-        has_posted = body is not None
-        for _ in range(self.options.max_redirects + 1):
-            response = self.request(url, body)
-            if not response.location:
-                return url, response.page.text if response.page else ""
-            url = response.location.partition("#")[0]
-            body = body if response.status in (307, 308) else None
-            if has_posted and not body and is_past_sign_in(url):
-                return url, ""
-        return self.fail("too many redirects")
-
-    def request(self, url: str, body: bytes | None) -> Response:
-        if not is_web(url):
-            self.fail("it leads to an address that is not http or https")
-        if body and not self.access.is_named(origin_of(url)):
-            advice = "name that host with --accepted-hosts if you trust it"
-            self.fail(f"the password would go to {origin_of(url)}; {advice}")
-        method, cookie = "POST" if body else "GET", self.access.cookies.header_for(url)
-        job = Job(url, url, READ_TEXT, method=method, cookie=cookie, body=body, is_test=True)
-        response = self.fetcher.fetch(job)
-        self.access.cookies.add(cookies_set(response.cookies, url))
-        # Some applications serve their sign-in form with 401 or 403.
-        is_form = not body and response.page and login_form(response.page.text)
-        if response.error or ((response.status or 0) >= 400 and not is_form):
-            advice = "; for Basic authentication, leave out --login" * (response.status == 401)
-            self.fail(f"{url.partition('?')[0]} gave {response.error or response.status}{advice}")
-        return response
-
-    def fail(self, cause: str) -> NoReturn:
-        raise UsageError(f"cannot sign in at {self.login_url.partition('?')[0]}: {cause}")
 
 
 # == Workers =======================================================================================
@@ -5674,7 +6028,7 @@ class SignIn:
 
 HELPER_FLAG = "--serve-as-helper"
 MOST_HELPERS = 8
-OVERDUE = 0.4  # A batch that takes more seconds than this has stalled.
+LONGEST_IDLE = 0.15  # Seconds for which a connection is kept unused, where it may hold up others.
 
 
 class Progress(NamedTuple):
@@ -5682,6 +6036,7 @@ class Progress(NamedTuple):
     answers: list[tuple[str, Response | None]]  # By job key. None hands a job back untried.
     finished: bool
     exhausted: bool = False  # The machine could not afford so many requests at once.
+    waiting: Timing | None = None  # How long its current request has gone unanswered.
 
 
 def drained(items: deque[Any]) -> Iterator[Any]:
@@ -5702,6 +6057,7 @@ class Threads:
         self.for_web = ThreadPoolExecutor(setup.options.threads, "linkcheck")
         self.for_files = ThreadPoolExecutor(1, "linkcheck")  # More would only fight for the GIL.
         self.batches: dict[int, tuple[deque[Job], deque[tuple[str, Response]]]] = {}
+        self.working: dict[int, int] = {}  # The thread that has each batch.
         self.lock = threading.Lock()
 
     def submit(self, batch: int, jobs: list[Job]) -> None:
@@ -5715,11 +6071,13 @@ class Threads:
 
     def work(self, batch: int) -> None:
         jobs, answers = self.batches.get(batch) or (deque(), deque())
+        self.working[batch] = threading.get_ident()
         try:
             for job in drained(jobs):
                 response = self.fetcher.fetch(job)
                 answers.append((job.key, response))
-                if response.retryable or self.fetcher.pool.dialer.aborted:  # The host needs a rest.
+                may_be_overloaded = response.retryable or response.status == 403
+                if may_be_overloaded or self.fetcher.pool.dialer.aborted:
                     break
             self.report(batch, finished=True)
         except Exhausted:
@@ -5732,21 +6090,24 @@ class Threads:
     def report(self, batch: int, finished: bool = False, exhausted: bool = False) -> None:
         """Send a batch's answers so far, and hand back its untried jobs."""
         with self.lock:
-            if batch in self.batches:
-                jobs, answers = self.batches.pop(batch) if finished else self.batches[batch]
-                untried = [(job.key, None) for job in drained(jobs)]
-                if finished or answers or untried:
-                    self.send(Progress(batch, [*drained(answers), *untried], finished, exhausted))
+            if batch not in self.batches:
+                return
+            jobs, answers = self.batches[batch]
+            untried = [(job.key, None) for job in drained(jobs)]
+            waiting = self.fetcher.pool.wait_of(self.working.get(batch, 0))
+            if finished:
+                del self.batches[batch], self.working[batch]
+            self.send(Progress(batch, [*drained(answers), *untried], finished, exhausted, waiting))
 
     def unblock(self, batches: list[int], origins: set[str]) -> None:
-        """Free the jobs that wait behind stalled requests, and the requests themselves.
+        """Report on stalled batches, and hang up on the origins' idle connections.
 
-        A server with one thread serves no other connection while one of ours is idle.
+        Many servers give each connection a worker, so an idle one keeps other requests waiting.
         """
         for batch in batches:
             self.report(batch)
         for origin in origins:
-            self.fetcher.pool.drop_idle(origin, OVERDUE)
+            self.fetcher.pool.drop_idle(origin, LONGEST_IDLE)
 
     def close(self, wait: bool) -> None:
         self.fetcher.pool.dialer.abort()
@@ -5953,11 +6314,10 @@ class WorkerPool:
             if worker is helper
         ]
 
-    def unblock_overdue(self) -> None:
-        cutoff = time.monotonic() - OVERDUE
-        overdue = {n: batch for n, (batch, _) in self.batches.items() if batch.started < cutoff}
-        for worker in {self.threads, *self.ready()} if overdue else ():
-            worker.unblock(list(overdue), {batch.origin for batch in overdue.values()})
+    def unblock(self, overdue: Collection[Batch], origins: set[str]) -> None:
+        numbers = [number for number, (batch, _) in self.batches.items() if batch in overdue]
+        for worker in {self.threads, *self.ready()} if origins else ():
+            worker.unblock(numbers, origins)
 
     def close(self) -> None:
         """The command leaves by os._exit, so only a caller of the API waits for the workers."""
@@ -5966,392 +6326,476 @@ class WorkerPool:
             worker.close(wait=not self.owns_process)
 
 
+# == Outages =======================================================================================
+
+# A site that is down may answer anything: a 500, a 404, a redirect, or a maintenance page with 200.
+# So when several answers in a row look alike, the host is asked for a control: a page that it
+# served earlier. If that now looks like them too, the site is down, and they are retracted.
+
+SUSPICIOUS_STREAK = 4  # It doubles each time that the control proves the host sound.
+
+
+def look_of(response: Response) -> Hashable:
+    """Return what all the answers of an outage would have in common, or None if it is unknown."""
+    page = response.page
+    if page and page.kind == "html":
+        return page.title, len(page.packed_places)
+    if response.location:
+        return response.location.partition("?")[0]
+    return response.status if (response.status or 0) >= 400 else None
+
+
+class Controls:
+    """Watches one host's answers, and picks the control to test the host with."""
+
+    def __init__(self) -> None:
+        self.last: Job | None = None  # None until the host has answered.
+        self.pages: list[tuple[Hashable, Job]] = []  # The last two that looked different.
+        self.recent: deque[tuple[Hashable, Job]] = deque(maxlen=256)
+        self.alike = 0  # How many of the latest answers look the same.
+        self.doubted: Hashable = None  # The look that a control is being compared with.
+        self.false_alarms: Counter[Hashable] = Counter()  # By look, or by None for failures.
+
+    def note(self, job: Job, response: Response) -> bool:
+        """Say whether too many answers in a row now look alike."""
+        look = look_of(response)
+        self.last = job
+        if job.is_test or not is_web(job.url):
+            return False
+        if response.is_page:
+            self.pages = [*[page for page in self.pages if page[0] != look][-1:], (look, job)]
+        if look:
+            self.alike = self.alike + 1 if self.recent and self.recent[-1][0] == look else 1
+            self.recent.append((look, job))
+        return bool(look) and self.alike >= SUSPICIOUS_STREAK << self.false_alarms[look]
+
+    def doubt_latest(self) -> bool:
+        """Begin to doubt the latest answer, if there is a page to compare it with."""
+        look = self.recent[-1][0]
+        if self.doubted or all(its_look == look for its_look, _ in self.pages):
+            return False
+        self.doubted = look
+        return True
+
+    def job(self) -> Job:
+        """A page is preferred, because pictures may be served while the application is down."""
+        pages = [job for look, job in self.pages if not look or look != self.doubted]
+        job = pages[-1] if pages else self.last
+        assert job
+        return Job(job.url, min(job.read, READ_PAGE), "control", cookie=job.cookie)
+
+    def shows_outage(self, response: Response) -> bool:
+        return bool(self.doubted) and look_of(response) == self.doubted
+
+    def retract(self) -> list[Job]:
+        return [job for look, job in drained(self.recent) if look == self.doubted]
+
+
 # == Politeness ====================================================================================
 
-# Each host has a window (its requests in flight), a gap (the pause between them) and a state.
+# Each host has a window, which is how many requests it may have in flight, and a gap, which is the
+# pause between them. A failure may be the fault of our own load, of its URL, or of the host:
 #
-# A failure may be the URL's fault or the host's. To tell which, the host is asked for its control
-# URL: the last page that it served. If that works, the failures belong to their URLs, which are
-# tried again in rounds once the queue is empty. If not, the host is down or is limiting our rate,
-# so it is left alone for growing pauses and its URLs are not blamed.
+# - It halves the window and is tried again at once. If that cures it, it was our load.
+# - If not, it waits for a round of retries, in which the host is asked for one URL at a time.
+# - After several failures in a row, and before any is reported, the host is asked for a control.
+#   If that fails too, the host is down or is limiting our rate. It is then left alone for growing
+#   pauses, and the URLs are pardoned.
 
-CONTROL = "control"  # The key of its job.
-OUTSIDE_WINDOW = 8  # Also where an internal host's begins.
-WIDEST_WINDOW = 256
-LEAD = 3  # How many times wider than what a host is seen to serve its window may grow.
+FIRST_WINDOW = 8  # Also the widest, for a host that is not the user's.
+WINDOW_FOR_APPLICATIONS = 16
+WINDOW_FOR_FILES = 64
 NEARBY = 0.005  # With answers this quick, a wider window only makes more threads take turns.
-FIRST_BACKOFF = 0.5  # Before the first round of retries. It doubles with each.
+FIRST_BACKOFF = 0.5  # Seconds before a round. It doubles with each try.
 REFUSALS = 429, 503
 SHORTEST_GAP = 0.02
 LONGEST_GAP = 4.0
-LONGEST_PAUSE = 60.0  # That a host may ask for.
-PATIENCE = 30.0  # With a host that has answered before,
-FIRST_PATIENCE = 12.0  # and with one that has only refused.
-FAILURES_IN_A_ROW = 3  # So many call the host into question.
+LONGEST_PAUSE = 60.0  # The longest Retry-After or Crawl-delay that is obeyed.
+PATIENCE = 30.0  # Seconds for which we wait for a host that has answered before,
+FIRST_PATIENCE = 12.0  # and for one that has only refused.
 MOST_SILENCES = 8  # Time-outs from a host that has never answered.
-EXTRA_ROUNDS = 2  # Where so many URLs fail that the control URL may be exempt from a limit.
-EXTRA_TRIES = 12  # At most, for a URL whose failures were put down to its host.
+MOST_PARDONS = 12  # For one URL, which may be what brings its host down.
 BATCH_SECONDS = 0.04  # A fast host's jobs go out in batches that take about this long,
-FIXED_BATCH_SECONDS = 0.2  # or this, where the window is fixed and so needs no quick news.
+FIXED_BATCH_SECONDS = 0.2  # or this long with --per-host, where no window waits for their news.
 LARGEST_BATCH = 64
 
 
-class State(enum.Enum):
-    SERVING = "jobs go out as the window and the gap allow"
-    CHECKING = "only the control URL is asked"
-    PAUSED = "after each pause, one job is tried"
-    GIVEN_UP = "its jobs are returned untried"
-
-
-class Event(enum.Enum):
-    ANSWER = "a request was served"
-    FAILURES = "URLs have failed, and the control URL can tell whose fault that is"
-    REFUSAL = "the host asked us to wait, or failed on its control URL"
-    NO_HOPE = "our patience has run out"
-    NEW_LINK = "another link to the host was found"
-
-
-# Any other event leaves the state as it is.
-TRANSITIONS = {
-    (State.SERVING, Event.FAILURES): State.CHECKING,
-    (State.SERVING, Event.REFUSAL): State.PAUSED,
-    (State.SERVING, Event.NO_HOPE): State.GIVEN_UP,
-    (State.CHECKING, Event.ANSWER): State.SERVING,
-    (State.CHECKING, Event.REFUSAL): State.PAUSED,
-    (State.CHECKING, Event.NO_HOPE): State.GIVEN_UP,
-    (State.PAUSED, Event.ANSWER): State.SERVING,
-    (State.PAUSED, Event.FAILURES): State.CHECKING,
-    (State.PAUSED, Event.REFUSAL): State.PAUSED,
-    (State.PAUSED, Event.NO_HOPE): State.GIVEN_UP,
-    (State.GIVEN_UP, Event.ANSWER): State.SERVING,
-    (State.GIVEN_UP, Event.NEW_LINK): State.PAUSED,
-}
-
-
 class Window:
-    """How many requests a host may have in flight, found as TCP Vegas finds it.
-
-    While answers come about as fast as they ever did, nothing is queueing at the server, so the
-    window widens. When they slow down it holds, and then narrows to what the server can take.
-    """
+    """How many requests a host may have in flight. It widens while answers come quickly."""
 
     def __init__(self, size: int) -> None:
-        self.first = self.most = size
-        self.size = float(size)
-        self.growth = 4.0  # For each quick answer. It is less once the limit has been felt.
-        self.answered: deque[float] = deque()  # When, within the time that one answer takes.
-        self.has_reused = False
-        self.samples = 0
-        self.latency = 0.0  # A moving average,
-        self.best_latency = 0.0  # and its lowest value.
-        self.narrowed = 0.0
+        self.first = self.size = size
+        self.may_widen = False  # Beyond its first size.
+        self.ceiling = sys.maxsize  # Above it, the host has been seen to suffer.
+        self.credit = 0.0  # It rises with ready-made answers, and falls fast with any other.
+        self.average = 0.0  # Of the recent latencies of pages.
+        self.usual = 0.0  # That average when we were not loading the host.
+        self.answers = 0
+        self.connections = 0  # How many the host has served.
+        self.unserved: set[Batch] = set()  # They waited long on a new connection.
+        self.steady = 0  # Answers since the size last changed.
+        self.narrowed_at = 0.0
+        self.narrowed_to = sys.maxsize
 
-    def measure(self, timing: Timing) -> None:
-        """A connection's first answer is slow, so those count only while there are no others."""
-        if timing.is_reused and not self.has_reused:
-            self.has_reused = True
-            self.samples = 0
-        if timing.is_reused == self.has_reused:
-            self.samples += 1
-            self.latency += (timing.latency - self.latency) / min(self.samples, 8)
-            if self.samples <= 2 or self.latency < self.best_latency:
-                self.best_latency = self.latency
+    @property
+    def widest(self) -> int:
+        if not self.may_widen or self.usual < NEARBY:
+            return min(self.first, self.ceiling)
+        return min(WINDOW_FOR_FILES if self.credit >= 4 else WINDOW_FOR_APPLICATIONS, self.ceiling)
 
-    def note_answer(self, timing: Timing, is_limiting: bool) -> None:
-        self.measure(timing)
-        self.answered.append(time.monotonic())
-        while self.answered[0] < self.answered[-1] - self.best_latency:
-            self.answered.popleft()
-        slowdown = self.latency / (self.best_latency + 1e-6)
-        if self.size < self.first:
-            self.size += 1 / self.size
-        elif slowdown > 1.7:
-            # The average lags, so narrowing stops a little above what the host is seen to serve.
-            self.size = max(self.first, min(self.size, 1.3 * len(self.answered)), self.size - 0.4)
-            self.growth = min(self.growth, 0.2)
-        elif slowdown < 1.25 and is_limiting and self.best_latency > NEARBY:
-            # New connections take a while to load the server, so the window may not run far ahead
-            # of what it is seen to serve.
-            limit = min(self.most, max(self.size, LEAD * len(self.answered)))
-            self.size = min(limit, self.size + self.growth)
+    @property
+    def longest_wait(self) -> float:
+        """Seconds after which a request is taken to be queueing at the server."""
+        return 0.3 + 4 * self.usual
 
-    def note_failure(self, started: float) -> None:
-        if started > self.narrowed:  # Requests that were out together count as one.
-            self.size = max(min(2, self.first), self.size / 2)
-            self.growth = 0.02
-            self.narrowed = time.monotonic()
+    def note_answer(self, response: Response) -> None:
+        latency, is_reused = response.timing
+        self.answers += 1
+        self.connections += not is_reused
+        if response.is_page or not self.usual:
+            self.average += (latency - self.average) / min(self.answers, 8)
+            if self.size <= 2 or not 0 < self.usual < self.average:
+                self.usual = self.average
+        if response.ready_made:  # Pictures say little about how the pages are served.
+            self.credit = min(16, self.credit + (1 if response.is_page else 0.1))
+        elif response.status == 200:
+            self.credit -= 16
+        step = 4 if self.credit >= 4 and not self.narrowed_at else 1
+        size = min(self.widest, self.size + step if latency < 2 * self.usual + 0.02 else self.size)
+        self.steady = self.steady + 1 if size == self.size else 0
+        self.size = size
+
+    def narrow(self, batch: Batch) -> None:
+        if batch.started > self.narrowed_at:  # Requests that were out together count as one.
+            was_chance = self.steady > 4 * self.size  # The host has long borne this size.
+            self.size = max(1, self.size // 2)
+            self.narrowed_to = sys.maxsize if was_chance else self.size
+            self.narrowed_at = time.monotonic()
+            self.steady = 0
+
+    def note_cure(self) -> None:
+        """A URL that failed now works, so stay at the size to which its failure narrowed us."""
+        self.ceiling = min(self.ceiling, self.narrowed_to)
+
+    def note_waiting(self, batch: Batch, timing: Timing) -> None:
+        if timing.latency < self.longest_wait:
+            return
+        self.narrow(batch)
+        if self.answers > self.connections and not timing.is_reused and len(self.unserved) < 2:
+            self.unserved.add(batch)
+            # One may be a slow page. Two show that every worker of the server is tied to a kept
+            # connection of ours, so half of them are left to other visitors from now on.
+            if len(self.unserved) == 2:
+                self.ceiling = max(1, min(self.widest, self.connections) // 2)
 
 
-class Attempt(NamedTuple):
-    """How a job has fared so far."""
+class Attempt:
+    """A job, and how it has fared so far."""
 
-    response: Response
-    tries: int
-    strikes: int  # The rounds in which it failed by its own fault.
+    __slots__ = "added", "copies", "failure", "is_confirmed", "job", "pardons", "tries"
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.added = time.monotonic()
+        self.copies = 1  # Queued or in flight. There are none once it is finished.
+        self.failure = Response()  # The latest.
+        self.tries = 0  # Failures that count against --retries.
+        self.pardons = 0
+        self.is_confirmed = False  # It has failed without our own load beside it.
 
 
 def asks_to_wait(response: Response) -> bool:
     return response.status == 429 or bool(response.retry_after)
 
 
-class Host:
-    """The queue of one site, and what its answers say about it.
+class Outbox:
+    """What the hosts hand back."""
 
-    A job goes from `queue` into flight, and from there to `finished` or to `failed`. When the queue
-    is empty, `end_round` queues the failed ones again or finishes them. Each such round is a strike
-    against them, unless the host was to blame. A host has no `control` until it has answered.
+    def __init__(self) -> None:
+        self.finished: deque[tuple[Job, Response]] = deque()
+        self.retracted: deque[Job] = deque()  # Their answers turned out to be an outage's.
+
+
+class Host:
+    """The jobs for one site. An attempt goes from `queue` into flight, and from there to the outbox
+    or to `failed`. Once the queue is empty, the failed ones are finished or go into a `round`.
     """
 
-    def __init__(self, options: Options, finished: deque[tuple[Job, Response]]) -> None:
+    def __init__(self, options: Options, outbox: Outbox) -> None:
         self.options = options
-        self.finished = finished
-        self.state = State.SERVING
-        self.changed = 0.0  # When the state last did.
-        self.window = Window(options.per_host or OUTSIDE_WINDOW)
+        self.outbox = outbox
+        self.is_internal = False
+        self.window = Window(options.per_host or FIRST_WINDOW)
+        self.controls = Controls()
         self.delay = options.delay
         self.gap = 0.0  # What its refusals have taught us.
         self.due = 0.0  # No request starts before then.
         self.batch_size = 1
-        self.in_flight = 0
-        self.queue: deque[Job] = deque()
-        self.failed: list[Job] = []  # Waiting for the next round.
-        self.attempts: dict[str, Attempt] = {}
-        self.doubled: set[str] = set()  # Jobs that have two tries under way,
-        self.obsolete: set[str] = set()  # and those whose other try has been answered.
-        self.control: Job | None = None
-        self.control_is_page = False
-        self.failures = 0  # Since the last answer.
+        self.queue: deque[Attempt] = deque()
+        self.failed: deque[Attempt] = deque()
+        self.round: deque[Attempt] | None = None  # The retries yet to go out, during a round.
+        self.is_round_curing = False
+        self.in_flight: dict[Batch, dict[str, Attempt]] = {}
+        self.alone: Batch | None = None  # The batch in flight, if no other has been out beside it.
+        self.last_start = 0.0
+        self.streak: list[Attempt] = []  # The failures since the host last served a page.
         self.last_failure = Response()
+        self.tests_due = 0  # Nothing else goes out until the host has passed them.
         self.down_since: float | None = None
-        self.is_limiter = False  # It has refused everything for a while, and then served again.
-        self.is_to_blame = False  # For this round's failures.
-
-    # What goes out
-
-    def add(self, job: Job) -> None:
-        self.queue.append(job)
-        if self.state is State.GIVEN_UP:
-            self.handle(Event.NEW_LINK)
 
     @property
-    def doubles_tries(self) -> bool:
-        """A host that has yet to answer gets its second tries early, so silence costs less."""
-        return not self.control and self.window.first > 1 and self.options.retries > 0
-
-    @property
-    def wants_turn(self) -> bool:
-        if self.state is not State.SERVING:
-            has_job = self.queue or self.state is State.CHECKING
-            return bool(has_job) and not self.in_flight and self.state is not State.GIVEN_UP
-        if not self.queue or self.in_flight >= int(self.window.size):
-            return False
-        if self.in_flight and self.doubles_tries and self.queue[0].key not in self.doubled:
-            silences = self.failures if self.last_failure.error == "timeout" else 0
-            has_room = self.in_flight - len(self.doubled) < max(1, self.window.first // 2)
-            return has_room and silences + self.in_flight < MOST_SILENCES - 1  # It takes two.
-        return True
-
-    def take_batch(self) -> Batch:
-        pause = max(self.gap, self.delay[1] and random.SystemRandom().uniform(*self.delay))
-        self.wait(pause)
-        self.in_flight += 1
-        if self.state is State.CHECKING and self.control:
-            return Batch([self.control])
-        is_unproven = not self.control and (self.in_flight > 1 or self.failures)
-        if is_unproven and self.queue[0].key not in self.doubled:
-            # Neighbouring links fail together. Golden-ratio steps sample the whole queue evenly.
-            self.queue.rotate(int(len(self.queue) * 0.382))
-        count = min(self.batch_size, 1 + len(self.queue) // (int(self.window.size) + 1))
-        count = 1 if pause or self.failures or not self.control else count
-        return Batch([self.queue.popleft() for _ in range(count)])
+    def silences(self) -> int:
+        is_silent = not self.controls.last and self.last_failure.error == "timeout"
+        return len(self.streak) if is_silent else 0
 
     def wait(self, seconds: float) -> None:
         self.due = max(self.due, time.monotonic() + seconds)
 
-    def double(self, batch: Batch) -> None:
-        for job in batch.jobs.values() if self.doubles_tries else ():
-            # A token may work only once, and then the quicker refusal would win.
+    # What goes out
+
+    def add(self, job: Job) -> None:
+        self.queue.append(Attempt(job))
+        if self.down_since:
+            self.tests_due = 1
+
+    @property
+    def wants_turn(self) -> bool:
+        flying = len(self.in_flight)
+        if self.tests_due:
+            return not flying
+        if self.round is not None:
+            # Retries go one at a time, until that has only ever shown their URLs to be at fault.
+            is_needless = not self.controls.last or (
+                len(self.failed) >= 3 and not self.is_round_curing
+            )
+            return bool(self.round) and flying < (min(4, self.window.widest) if is_needless else 1)
+        if not self.queue or flying >= self.window.size:
+            return False
+        if self.controls.last or not flying or self.queue[0].copies > 1:
+            return True
+        # The host has yet to answer. Half the window is kept for the second tries of `double`.
+        return flying < FIRST_WINDOW // 2 and self.silences + flying < MOST_SILENCES - 1
+
+    def take_batch(self) -> Batch:
+        pause = max(self.gap, self.delay[1] and random.SystemRandom().uniform(*self.delay))
+        self.wait(pause)
+        attempts = self.next_attempts(in_bulk=not (pause or self.streak))
+        batch = Batch([attempt.job for attempt in attempts])
+        self.alone = None if self.in_flight else batch
+        self.in_flight[batch] = dict(zip(batch.jobs, attempts))
+        self.last_start = batch.started
+        return batch
+
+    def next_attempts(self, in_bulk: bool) -> list[Attempt]:
+        if self.tests_due:
+            # A host that asks us to wait may exempt its control, so there a job is the test.
+            jobs = self.queue or self.round or self.failed
+            is_refusing = self.down_since and asks_to_wait(self.last_failure)
+            by_job = jobs and (is_refusing or not self.controls.last)
+            return [jobs.popleft() if by_job else Attempt(self.controls.job())]
+        if self.round:
+            return [self.round.popleft()]
+        if not self.controls.last:
             if (
-                job.key not in self.attempts
-                and job.method == "GET"
-                and not secret_parameters(job.url)
+                self.queue[0].copies == 1
+                and not self.queue[0].tries
+                and (self.in_flight or self.streak)
             ):
-                self.doubled.add(job.key)
-                self.queue.appendleft(job)
+                # Neighbouring links fail together. Golden-ratio steps sample the queue evenly.
+                self.queue.rotate(int(len(self.queue) * 0.382))
+            return [self.queue.popleft()]
+        count = min(self.batch_size, 1 + len(self.queue) // (self.window.size + 1))
+        return [self.queue.popleft() for _ in range(count if in_bulk else 1)]
+
+    def double(self, batch: Batch) -> None:
+        """Give a host that has yet to answer its second try early, so that silence costs less."""
+        for attempt in () if self.controls.last else self.in_flight.get(batch, {}).values():
+            # A form or a token may work only once, and then the quicker refusal would win.
+            is_repeatable = not (attempt.job.form or secret_parameters(attempt.job.url))
+            if is_repeatable and attempt.copies == 1 and not attempt.tries:
+                attempt.copies = 2
+                self.queue.appendleft(attempt)
+
+    def doubt_latest(self) -> None:
+        if self.controls.doubt_latest():  # Other requests go on meanwhile.
+            self.queue.appendleft(Attempt(self.controls.job()))
 
     # What comes back
 
-    def take(self, job: Job, response: Response | None, started: float) -> None:
-        if job.key in self.obsolete:
-            self.obsolete.remove(job.key)
-        elif job.key == CONTROL:
-            self.take_control(response)
-        elif not response:
-            self.queue.appendleft(job)
-        elif job.method == "HEAD" and response.status not in (*range(200, 300), 304):
-            self.queue.appendleft(job._replace(method="GET"))  # Only a GET may declare a link dead.
-        elif self.is_failure(response):
-            self.take_failure(job, response, started)
+    def take(self, batch: Batch, key: str, response: Response | None) -> None:
+        attempt = self.in_flight[batch].pop(key)
+        job = attempt.job
+        if not attempt.copies:  # Its other copy has been answered.
+            return
+        if not response:
+            self.queue.appendleft(attempt)
+        elif job.purpose == "control":
+            self.take_control(batch, response)
+        elif job.peek and needs_whole(job, response, self.options):
+            attempt.job = job._replace(peek=False)
+            self.queue.appendleft(attempt)
+        elif self.is_failure(response) and not job.form:
+            self.take_failure(batch, attempt, response)
         else:
-            self.take_answer(job, response, started)
+            self.finish(attempt, response)
+            if response.status:
+                self.learn_from(batch, attempt, response)
 
     def is_failure(self, response: Response) -> bool:
-        """Say whether another try might go better."""
+        """Say whether load or an outage could have caused an answer."""
         if response.status and self.options.accepts(response.status):
             return False
-        return response.retryable or (response.error == "connect" and bool(self.control))
+        if response.error:
+            return response.transient or (response.error == "connect" and bool(self.controls.last))
+        is_outage = bool(self.down_since) and self.controls.shows_outage(response)
+        return is_outage or response.retryable or (response.status == 403 and self.is_internal)
 
-    def take_answer(self, job: Job, response: Response, started: float) -> None:
-        if job.key in self.doubled:
-            self.doubled.remove(job.key)
-            self.obsolete.add(job.key)
-        before = self.attempts.pop(job.key, None)
-        self.finished.append((job, response))
-        if not response.status:
-            return
-        if before and before.response.status:  # Waiting has cured a refusal.
-            self.is_to_blame = True
-        self.note_control(job, response)
-        is_limiting = len(self.queue) > 0 and not self.delay[1]
-        self.window.note_answer(response.timing, is_limiting)
+    def finish(self, attempt: Attempt, response: Response) -> None:
+        if attempt.copies > 1 and attempt in self.queue:
+            self.queue.remove(attempt)
+        if attempt.copies and attempt.job.purpose != "control":
+            self.outbox.finished.append((attempt.job, response))
+        attempt.copies = 0
+
+    def learn_from(self, batch: Batch, attempt: Attempt, response: Response) -> None:
+        self.window.note_answer(response)
         self.gap = self.gap * 0.9 if self.gap > SHORTEST_GAP / 4 else 0.0
-        if started >= self.changed or self.state in (State.SERVING, State.GIVEN_UP):
-            self.handle(Event.ANSWER)
+        if attempt.tries and self.controls.last:
+            self.window.note_cure()
+            self.is_round_curing = self.round is not None
+        # Pictures may be served while the application is down, and so may earlier requests.
+        is_telling = response.is_page or not self.controls.pages
+        is_recent = batch.started > self.window.narrowed_at or not self.controls.last
+        if is_recent and (is_telling or asks_to_wait(self.last_failure)):
+            self.resume()
+        if self.controls.note(attempt.job, response):
+            self.doubt_latest()
 
-    def note_control(self, job: Job, response: Response) -> None:
-        """A page is preferred, because images may be served while the application is down."""
-        if response.is_page or not self.control_is_page:
-            self.control = Job(CONTROL, job.url, cookie=job.cookie, is_test=True)
-            self.control_is_page = response.is_page
-
-    def take_failure(self, job: Job, response: Response, started: float) -> None:
-        before = self.attempts.get(job.key, Attempt(response, 0, 0))
-        self.attempts[job.key] = Attempt(response, before.tries + 1, before.strikes)
-        if job.key in self.doubled:
-            self.doubled.remove(job.key)
-        else:
-            self.failed.append(job)
-        self.window.note_failure(started)
+    def take_failure(self, batch: Batch, attempt: Attempt, response: Response) -> None:
+        self.last_failure = attempt.failure = response
+        self.streak.append(attempt)
+        attempt.tries += 1
+        attempt.is_confirmed |= batch is self.alone or self.round is not None
+        if batch is self.alone and self.window.size == 1:
+            self.window.size = min(self.window.first, self.window.ceiling)  # Load is not the cause.
+        elif self.round is None and not self.silences:
+            self.window.narrow(batch)
         self.wait(response.retry_after if response.retry_after <= LONGEST_PAUSE else 0)
-        self.last_failure = response
-        if started < self.changed and self.state is not State.SERVING:
-            return  # It was already out when we noticed the trouble.
-        self.failures += 1
-        if self.is_limiter and response.status in REFUSALS:
-            self.widen_gap(1.4)
-        if self.failures < FAILURES_IN_A_ROW:
-            return
-        if asks_to_wait(response):
-            self.handle_refusal()
-        elif self.control:
-            self.handle(Event.FAILURES)
-        elif response.error == "timeout" and self.failures >= MOST_SILENCES:
-            self.handle(Event.NO_HOPE)
+        if attempt.copies > 1:
+            attempt.copies -= 1
+        elif response.retry_after > LONGEST_PAUSE or (self.silences and attempt.tries > 1):
+            self.finish(attempt, response)
+        elif (
+            attempt.tries == 1 <= self.options.retries
+            and self.round is None
+            and not self.down_since
+        ):
+            self.queue.appendleft(attempt)
+        else:
+            self.failed.append(attempt)
+        is_long = len(self.streak) >= SUSPICIOUS_STREAK << min(self.controls.false_alarms[None], 3)
+        if self.down_since or (is_long and self.round is None and asks_to_wait(response)):
+            self.pause()
+        elif is_long and self.controls.last:
+            self.tests_due = 1
 
-    def take_control(self, response: Response | None) -> None:
-        if response and self.is_failure(response):
+    def take_control(self, batch: Batch, response: Response) -> None:
+        controls = self.controls
+        if controls.shows_outage(response) or (self.is_failure(response) and batch is self.alone):
+            self.outbox.retracted += controls.retract() if controls.shows_outage(response) else ()
             self.last_failure = response
-            self.is_to_blame = True
             self.wait(min(response.retry_after, LONGEST_PAUSE))
-            self.handle_refusal()
-        elif response:
-            if self.last_failure.error == "timeout":  # Slow URLs are no reason to crawl slowly.
-                self.window.size = max(self.window.size, self.window.first)
-            self.handle(Event.ANSWER)
+            self.pause()
+        elif self.is_failure(response):
+            self.tests_due = 1  # Our own load may have caused that, so ask again alone.
+        elif self.tests_due > 1:
+            self.tests_due -= 1
+        else:
+            controls.false_alarms[controls.doubted] += not self.down_since
+            controls.doubted = None
+            self.resume()
 
-    # The state
+    # When the host is at fault
 
-    def handle(self, event: Event) -> None:
-        if event is Event.ANSWER:
-            if self.down_since is not None and self.last_failure.status in REFUSALS:
-                self.is_limiter = True
-                self.widen_gap(1.4)
-            self.failures = 0
-            self.down_since = None
-        if state := TRANSITIONS.get((self.state, event)):
-            self.state = state
-            self.changed = time.monotonic()
-
-    def widen_gap(self, factor: float) -> None:
-        self.gap = min(max(factor * self.gap, SHORTEST_GAP), LONGEST_GAP)
-
-    def handle_refusal(self) -> None:
-        """Pause for as long again as the host has been in trouble, or give it up."""
+    def pause(self) -> None:
+        """Pardon the URLs, and pause for as long again as the host has been down, or give it up."""
         now = time.monotonic()
         self.down_since = self.down_since or now
-        patience = PATIENCE if self.control else FIRST_PATIENCE
-        if now - self.down_since > patience or self.last_failure.retry_after > LONGEST_PAUSE:
-            self.handle(Event.NO_HOPE)
+        self.window.ceiling = min(self.window.ceiling, self.window.first)
+        for attempt in self.streak:
+            if attempt.tries and attempt.pardons < MOST_PARDONS:
+                attempt.pardons += 1
+                attempt.tries = 0
+        patience = PATIENCE if self.controls.last else FIRST_PATIENCE
+        if now - self.down_since >= patience or self.last_failure.retry_after > LONGEST_PAUSE:
+            self.give_up()
         else:
             self.wait(min(max(now - self.down_since, FIRST_BACKOFF / 8), LONGEST_GAP))
-            self.handle(Event.REFUSAL)
+            self.tests_due = (
+                1 if self.controls.last or self.queue or self.round or self.failed else 0
+            )
+
+    def resume(self) -> None:
+        if self.down_since:
+            self.controls.doubted = None
+            self.widen_gap()
+        self.streak.clear()
+        self.down_since = None
+        self.tests_due = 0
+
+    def widen_gap(self) -> None:
+        """Refusals that waiting has cured come from a rate limiter."""
+        if self.last_failure.status in REFUSALS:
+            self.gap = min(max(2 * self.gap, SHORTEST_GAP), LONGEST_GAP)
+
+    def excuse(self, attempt: Attempt) -> Response:
+        """Return the answer for a URL whose failure was its host's."""
+        if asks_to_wait(attempt.failure):
+            return attempt.failure
+        is_limited = self.gap > 0 or asks_to_wait(self.last_failure)
+        return Response(error="rate-limit" if is_limited else "host-down")
+
+    def give_up(self) -> None:
+        self.tests_due = 0
+        for attempts in self.queue, self.failed, self.round or deque():
+            for attempt in drained(attempts):
+                self.finish(attempt, self.excuse(attempt)._replace(abandoned=True))
 
     # Rounds of retries
 
     def settle(self) -> None:
-        """With nothing left to try, decide what becomes of the jobs that have failed."""
-        if self.in_flight or self.state is State.CHECKING:
+        """With nothing in flight, decide what becomes of the jobs that are left."""
+        if self.in_flight or self.tests_due or self.round:
             return
-        if self.state is State.GIVEN_UP:
-            self.abandon()
-        elif self.failed and not self.queue:
-            self.end_round()
+        self.round = None
+        if self.silences >= MOST_SILENCES:
+            # Slow URLs say nothing about links that were found after they were tried.
+            self.queue = deque(sorted(self.queue, key=lambda attempt: -attempt.added))
+            if self.queue and self.queue[0].added > self.last_start:
+                self.streak.clear()
+            else:
+                self.give_up()
+        if self.queue or not self.failed:
+            return
+        spent = [] if self.is_round_curing else list(filter(self.is_out_of_tries, self.failed))
+        if spent and self.streak and self.controls.last:
+            # A rate limiter may let one control through by chance, but not two.
+            self.tests_due = 2 if self.last_failure.status in REFUSALS else 1
+            return
+        for attempt in spent:
+            is_limited = attempt.pardons and self.gap and attempt.failure.status in REFUSALS
+            is_excused = is_limited or attempt.pardons >= MOST_PARDONS
+            self.finish(attempt, self.excuse(attempt) if is_excused else attempt.failure)
+        self.round = deque(attempt for attempt in drained(self.failed) if attempt.copies) or None
+        if tries := [each.tries for each in self.round or () if each.failure.status != 403]:
+            self.wait(FIRST_BACKOFF * 2 ** min(max(tries) - 1, 3))
+        if self.is_round_curing:  # So the next round may cure more.
+            self.widen_gap()
+        self.is_round_curing = False
 
-    def end_round(self) -> None:
-        is_last = any(map(self.is_out_of_tries, self.failed))
-        if is_last and self.failures and self.control and not asks_to_wait(self.last_failure):
-            if self.state is State.SERVING:
-                self.handle(Event.FAILURES)
-                return
-            self.is_to_blame = True
-        verdicts = [(job, self.is_out_of_tries(job)) for job in self.failed]
-        self.failed = []
-        for job, is_out in verdicts:
-            response, tries, strikes = self.attempts.pop(job.key)
-            if is_out:
-                self.finished.append(
-                    (job, self.excused(response) if self.is_to_blame else response)
-                )
-                continue
-            earned = 0 if self.down_since else strikes + (not self.is_to_blame)
-            self.attempts[job.key] = Attempt(response, tries, earned)
-            self.queue.append(job)
-            self.wait(FIRST_BACKOFF * 2 ** min(strikes, 3))
-        if self.is_to_blame and self.last_failure.status in REFUSALS:
-            self.widen_gap(2)
-        self.is_to_blame = False
-
-    def is_out_of_tries(self, job: Job) -> bool:
-        response, tries, strikes = self.attempts[job.key]
-        retries = self.options.retries
-        if response.retry_after > LONGEST_PAUSE or tries > retries + EXTRA_TRIES:
-            return True
-        if response.error == "timeout" and not self.control:
-            return tries > min(retries, 1)
-        is_crowd = retries and self.control and response.status and len(self.failed) >= 8
-        return not self.is_to_blame and strikes >= retries + (EXTRA_ROUNDS if is_crowd else 0)
-
-    def excused(self, response: Response) -> Response:
-        """Return the answer for a URL whose failure was its host's."""
-        if asks_to_wait(response):
-            return response
-        is_limited = self.is_limiter or asks_to_wait(self.last_failure)
-        return Response(error="rate-limit" if is_limited else "host-down")
-
-    def abandon(self) -> None:
-        for job in [*self.failed, *drained(self.queue)]:
-            if job.key in self.obsolete:
-                self.obsolete.remove(job.key)
-                continue
-            self.doubled.discard(job.key)
-            had_chances = (
-                job.key in self.attempts and not self.control and self.is_out_of_tries(job)
-            )
-            response = self.attempts.pop(job.key, Attempt(Response(), 0, 0)).response
-            if not (had_chances and response.error == "timeout"):
-                response = self.excused(response)._replace(abandoned=True)
-            self.finished.append((job, response))
-        self.failed = []
+    def is_out_of_tries(self, attempt: Attempt) -> bool:
+        is_confirmed = attempt.is_confirmed or not self.controls.last
+        return is_confirmed and attempt.tries > self.options.retries
 
 
 class Scheduler:
@@ -6360,17 +6804,13 @@ class Scheduler:
     def __init__(self, access: Access) -> None:
         self.access = access
         self.capacity = affordable(access.options.threads)
-        self.in_flight = 0
+        self.outbox = Outbox()
         self.hosts: dict[str, Host] = {}
-        # Hosts take turns. Those that have yet to answer may be silent, so beyond one request each
-        # they share a quarter of the capacity, and what no other host wants.
-        self.first_turns: OrderedDict[Host, None] = OrderedDict()
-        self.spare_turns: OrderedDict[Host, None] = OrderedDict()
-        self.spare_batches: set[Batch] = set()
+        self.in_flight: dict[Batch, Host] = {}
+        self.turns: OrderedDict[Host, None] = OrderedDict()  # The hosts that may have work.
         self.timers: list[tuple[float, int, Host, Batch | None]] = []
         self.alarms: dict[Host, float] = {}
         self.order = itertools.count()
-        self.finished: deque[tuple[Job, Response]] = deque()
 
     def host(self, url: str) -> Host:
         site = site_of(url)
@@ -6378,26 +6818,50 @@ class Scheduler:
             options = self.access.options_for(origin_of(url))
             if not site:  # The disk needs no politeness, only enough batches to keep workers busy.
                 options = Options({"per_host": 2 * usable_cores(), "retries": 0})
-            self.hosts[site] = Host(options, self.finished)
+            self.hosts[site] = Host(options, self.outbox)
         return self.hosts[site]
 
     def add(self, job: Job, internal: bool = False) -> None:
         host = self.host(job.url)
-        if internal and not host.options.per_host:
-            host.window.most = WIDEST_WINDOW
+        if internal and is_web(job.url):
+            host.is_internal = True
+            host.window.may_widen = not host.options.per_host
         host.add(job)
-        self.wake(host)
-
-    def wake(self, host: Host) -> None:
-        (self.spare_turns if host.in_flight and not host.control else self.first_turns)[host] = None
-
-    def set_timer(self, when: float, host: Host, slow_batch: Batch | None = None) -> None:
-        heapq.heappush(self.timers, (when, next(self.order), host, slow_batch))
+        host.settle()
+        self.turns[host] = None
 
     def slow_down(self, url: str, seconds: float) -> None:
         host, seconds = self.host(url), min(seconds, LONGEST_PAUSE)
         host.delay = max(host.delay[0], seconds), max(host.delay[1], seconds)
         host.wait(seconds)
+
+    def doubt_last_pages(self) -> None:
+        """A maintenance page has no links, so a single one can end a crawl as if it were done.
+
+        That is looked for where an application made the pages, and was asked for more than a few.
+        """
+        for host in self.hosts.values():
+            if host.is_internal and host.window.credit < 0 and len(host.controls.recent) >= 20:
+                host.doubt_latest()
+                self.turns[host] = None
+
+    @property
+    def is_testing(self) -> bool:
+        hosts = self.hosts.values()
+        return any(h.tests_due or (h.controls.doubted and not h.down_since) for h in hosts)
+
+    def overdue(self) -> set[Batch]:
+        """Return the batches that have been out for far longer than their hosts usually take."""
+        now = time.monotonic()
+        batches = ((batch, host) for batch, host in self.in_flight.items() if host.controls.last)
+        return {batch for batch, host in batches if now - batch.started > host.window.longest_wait}
+
+    def crowded_origins(self) -> set[str]:
+        """Return the origins that have shown that they have few workers."""
+        return {batch.origin for batch, host in self.in_flight.items() if host.window.unserved}
+
+    def set_timer(self, when: float, host: Host, slow_batch: Batch | None = None) -> None:
+        heapq.heappush(self.timers, (when, next(self.order), host, slow_batch))
 
     def seconds_to_next_timer(self) -> float:
         return max(0.0, self.timers[0][0] - time.monotonic()) if self.timers else LONGEST_PAUSE
@@ -6407,9 +6871,9 @@ class Scheduler:
             *_, host, slow_batch = heapq.heappop(self.timers)
             if slow_batch:
                 host.double(slow_batch)
-            self.wake(host)
-        while self.in_flight < self.capacity and (turns := self.next_turns()):
-            host, _ = turns.popitem(last=False)
+            self.turns[host] = None
+        while self.turns and len(self.in_flight) < self.capacity:
+            host, _ = self.turns.popitem(last=False)
             if not host.wants_turn:
                 continue
             if host.due <= time.monotonic():
@@ -6418,40 +6882,32 @@ class Scheduler:
                 self.alarms[host] = host.due
                 self.set_timer(host.due, host)
 
-    def next_turns(self) -> OrderedDict[Host, None]:
-        if self.spare_turns and len(self.spare_batches) < self.capacity // 4:
-            return self.spare_turns
-        return self.first_turns or self.spare_turns
-
     def take_batch(self, host: Host) -> Batch:
-        is_spare = host.in_flight and not host.control
-        batch = host.take_batch()
-        if is_spare:
-            self.spare_batches.add(batch)
-        self.in_flight += 1
-        is_first_try = host.doubled.isdisjoint(batch.jobs)
-        if host.doubles_tries and host.options.timeout and is_first_try:
-            self.set_timer(batch.started + host.options.timeout / 5, host, batch)
-        self.wake(host)
+        batch, options = host.take_batch(), host.options
+        self.in_flight[batch] = host
+        if not host.controls.last and options.timeout and options.retries and host.window.first > 1:
+            self.set_timer(batch.started + options.timeout / 5, host, batch)
+        self.turns[host] = None
         return batch
 
     def take(self, batch: Batch, progress: Progress) -> None:
-        host = self.host(batch.origin + "/")
+        host = self.in_flight[batch]
         for key, response in progress.answers:
-            host.take(batch.jobs.pop(key), response, batch.started)
+            del batch.jobs[key]
+            host.take(batch, key, response)
+        if progress.waiting and not host.options.per_host:
+            host.window.note_waiting(batch, progress.waiting)
         if progress.exhausted and self.capacity == 1:
             raise UsageError("this process cannot open one more file: raise `ulimit -n`")
         if progress.exhausted:
-            self.capacity = max(1, min(self.capacity, self.in_flight) * 3 // 4)
+            self.capacity = max(1, min(self.capacity, len(self.in_flight)) * 3 // 4)
         if progress.finished:
-            host.in_flight -= 1
-            self.in_flight -= 1
-            self.spare_batches.discard(batch)
+            del self.in_flight[batch], host.in_flight[batch]
             seconds = FIXED_BATCH_SECONDS if host.options.per_host else BATCH_SECONDS
             fitting = batch.size * seconds / (time.monotonic() - batch.started + 1e-4)
             host.batch_size = max(1, min(int(fitting), 4 * batch.size, LARGEST_BATCH))
         host.settle()
-        self.wake(host)
+        self.turns[host] = None
 
 
 # == Store =========================================================================================
@@ -6475,14 +6931,25 @@ MIGRATIONS = (
     ALTER TABLE runs ADD COLUMN signed_in INTEGER;
     UPDATE pages SET rest = replace(rest, '"rules":', '"text":');
     """,
+    # Version 2 put a punctuation mark before some links, and read tags by other rules. The pages
+    # for which that could matter are read again: those with a problem, and those that might load
+    # http into https.
+    """
+    UPDATE problems SET link = substr(link, 2) WHERE substr(link, 1, 1) IN ('!', '~', '<', '{', '^');
+    UPDATE facts SET asked = '' WHERE had_problem(key) OR key IN (
+        SELECT key FROM pages WHERE instr(char(10) || links, char(10) || '!')
+        OR (key LIKE 'https:%' AND instr(char(10) || links, char(10) || 'http:')));
+    """,
 )
 RUNS_KEPT = 30
 SECONDS_KEPT = 90 * 86400
-STORED_FIELDS = "status", "location", "covers", "condition", "saved"
+STORED_FIELDS = "status", "location", "covers", "condition", "saved", "ready_made"
 STORED_PAGE_FIELDS = (
     "kind", "anchors", "sheets", "padded", "assets", "refresh", "title", "traits", "fingerprints",
-    "text",
+    "text", "controls", "words",
 )  # fmt: skip
+# Answers do not depend on our version number, so the default User-Agent always counts as this one.
+ANY_VERSION = "linkcheck/2.0.0"
 # The options that change what a request finds out.
 SHAPING_OPTIONS = "types", "strict", "show_source", "max_page_size", "clean"
 TRUST_OPTIONS = "insecure", "ca_file", "client_cert"
@@ -6570,6 +7037,9 @@ class Store:
         if version > len(MIGRATIONS):
             raise UsageError(f"{self.path} comes from a newer linkcheck (format {version})")
         if steps := "".join(MIGRATIONS[version:]):
+            rows = [] if is_empty else self.query("SELECT pages FROM problems")
+            with_problems = {page for (pages,) in rows for page in pages.split("\n")}
+            self.db.create_function("had_problem", 1, with_problems.__contains__)
             with self.failing():
                 self.db.executescript(f"BEGIN; {steps} PRAGMA user_version = {len(MIGRATIONS)};")
         [(self.salt,)] = self.query("SELECT value FROM salt")
@@ -6605,6 +7075,8 @@ class Store:
         options = self.setup.access.options_for(origin)
         headers = self.setup.access.headers_for(origin)
         del headers["Host"]
+        if headers["User-Agent"] == DEFAULTS["user_agent"]:
+            headers["User-Agent"] = ANY_VERSION
         settings = [getattr(options, name) for name in (*SHAPING_OPTIONS, *TRUST_OPTIONS)]
         if options.mirror and options.state:  # One state may serve several mirrors.
             settings.append(os.path.abspath(options.mirror))
@@ -6641,7 +7113,7 @@ class Store:
 
     def is_usable(self, job: Job, response: Response) -> bool:
         status, mirror = response.status or 0, self.setup.mirror
-        is_lost = job.save and mirror and status < 300 and not mirror.holds(job.url, response.saved)
+        is_lost = job.save and mirror and status < 300 and not mirror.find(job.url, response.saved)
         return response.answers(job) and status < 500 and not is_lost
 
     def was_with_login(self, job: Job, response: Response) -> bool:
@@ -6661,25 +7133,31 @@ class Store:
             return stale
         if not is_storable(job):
             return response
-        self.query("DELETE FROM pages WHERE key = ?", job.key)
+        self.forget(job.key)
         if response.error or response.retryable or response.cookies:
-            self.query("DELETE FROM facts WHERE key = ?", job.key)
             return response
         fields = self.json.dumps({name: getattr(response, name) for name in STORED_FIELDS})
         row = job.key, self.asked_as(job), self.run, time.time(), fields
         self.query("REPLACE INTO facts VALUES (?, ?, ?, ?, ?)", *row)
         if page := response.page:
-            rest = self.json.dumps({n: getattr(page, n) for n in STORED_PAGE_FIELDS}, default=list)
+            values = {name: getattr(page, name) for name in STORED_PAGE_FIELDS}
+            values["flagged"] = [(n, flag.name, link) for n, flag, link in page.flagged]
+            rest = self.json.dumps(values, default=list)
             packed = page.packed_links, page.packed_places, page.packed_markup
             self.query("INSERT INTO pages VALUES (?, ?, ?, ?, ?)", job.key, *packed, rest)
         return response
+
+    def forget(self, key: str) -> None:
+        self.query("DELETE FROM pages WHERE key = ?", key)
+        self.query("DELETE FROM facts WHERE key = ?", key)
 
     def load_page(self, key: str) -> Page | None:
         select = "SELECT links, places, markup, rest FROM pages WHERE key = ?"
         for links, places, markup, rest in self.query(select, key):
             fields = self.json.loads(rest)
             kind, anchors = fields.pop("kind"), frozenset(fields.pop("anchors"))
-            return Page(kind, links, places, markup, anchors, **fields)
+            flagged = [Flagged(n, Flag[name], link) for n, name, link in fields.pop("flagged", ())]
+            return Page(kind, links, places, markup, anchors, flagged, **fields)
         return None
 
     def past_problems(self) -> list[Problem]:
@@ -6725,14 +7203,13 @@ class Store:
 
 
 def is_storable(job: Job) -> bool:
-    """Files are read anew, and a key with a line break holds the cookies of a redirect chain."""
-    return not (is_file(job.url) or job.is_test or "\n" in job.key)
+    """Files are read anew, and a key that holds a cookie is a secret."""
+    return not (is_file(job.url) or job.is_test or job.has_new_cookie)
 
 
 # == Scope =========================================================================================
 
 FAR = sys.maxsize  # Deeper than any page.
-PIECE = 4  # Characters by which a pattern is indexed.
 
 
 class Prefixes:
@@ -6770,47 +7247,6 @@ class Prefixes:
         return [path[:end] for end in (*ends, *within_query)]
 
 
-def required_pieces(pattern: re.Pattern[str]) -> list[str]:
-    """Return pieces of text, in lower case, that any match of a pattern must hold."""
-    if pattern.flags & re.VERBOSE or re.search(r"\\[xuUN\d]|\(\?[#\w]*[#x]", pattern.pattern):
-        return []
-    literals, depth = "", 0
-    for token in re.findall(r"(?s)\\.|\[\^?\]?(?:\\.|[^\]])*\]|\{[\d,]*\}|.", pattern.pattern):
-        depth += (token == "(") - (token == ")")
-        if token == "|" and not depth:
-            return []
-        if token[0] in "*?{":  # What came before may be absent.
-            literals = literals[:-1]
-        is_literal = not depth and re.fullmatch(r"(?a)[-\w/:=&%@~,#]|\\[^\w\x80-\U0010ffff]", token)
-        literals += token[-1].lower() if is_literal else "\n"
-    pieces = (literals[n : n + PIECE] for n in range(len(literals) - PIECE + 1))
-    return [piece for piece in pieces if "\n" not in piece]
-
-
-class Patterns:
-    """The user's regular expressions. In a long list, each is filed under the rarest piece of
-    text that it requires, so that a URL is tried against the few that could match it.
-    """
-
-    def __init__(self, patterns: Sequence[re.Pattern[str]]) -> None:
-        self.by_piece: dict[str, list[re.Pattern[str]]] = defaultdict(list)
-        pieces = {p: required_pieces(p) if len(patterns) > 16 else [] for p in patterns}
-        counts = Counter(itertools.chain(*pieces.values()))
-        for pattern in pieces:
-            self.by_piece[min(pieces[pattern], key=counts.__getitem__, default="")].append(pattern)
-
-    def __bool__(self) -> bool:
-        return bool(self.by_piece)
-
-    def matches(self, text: str) -> Iterator[re.Match[str]]:
-        keys = {""}
-        if len(self.by_piece) > 1 or "" not in self.by_piece:
-            lower = text.lower()
-            keys.update([lower[n : n + PIECE] for n in range(len(lower) - PIECE + 1)])
-        candidates = (p for key in self.by_piece.keys() & keys for p in self.by_piece[key])
-        return filter(None, (pattern.search(text) for pattern in candidates))
-
-
 class Scope:
     """The user's policies, as questions about one URL."""
 
@@ -6819,35 +7255,48 @@ class Scope:
         self.tree = setup.tree
         self.access = setup.access
         self.display = Display(setup.tree, ())
-        self.start_pages = {re.split("[?#]", url)[0] for url in setup.start_urls}
-        self.start_directories: dict[str, str] = {}  # By site.
-        self.sites = set(map(site_of, setup.start_urls))
+        start_urls = [url.partition("#")[0] for url in setup.start_urls]
+        self.start_folders = set(map(directory_of, start_urls))
+        self.start_shapes = set(map(shape_of, start_urls))
+        self.start_directories: dict[str, str] = {}  # By site, where its start URL led.
+        self.sites = set(map(site_of, start_urls))
         self.ignored = Prefixes(options.ignore, "--ignore")
         self.within = Prefixes(filter(None, [options.within]), "--within")
-        self.excluded = Patterns(options.exclude)
-        self.included = Patterns(options.include)
-        self.vouched = Patterns(options.safe)
         self.deepest = FAR if options.depth is None else options.depth
-        self.is_internal = functools.lru_cache(maxsize=1024)(self.has_site_of)
+        self.is_internal = functools.lru_cache(maxsize=1024)(self.is_on_our_sites)
 
-    def adopt_site(self, start_url: str) -> None:
-        self.sites.add(site_of(start_url))
-        directory = directory_of(start_url)
-        known = self.start_directories.setdefault(site_of(start_url), directory)
-        self.start_directories[site_of(start_url)] = min(known, directory)
+    def adopt_site(self, url: str) -> None:
+        """Make internal the site that a start URL has led to."""
+        site, directory = site_of(url), directory_of(url)
+        self.sites.add(site)
+        self.start_shapes.add(shape_of(url))
+        self.start_directories[site] = min(directory, self.start_directories.get(site, directory))
         self.is_internal.cache_clear()
 
-    def has_site_of(self, url: str) -> bool:
+    def is_on_our_sites(self, url: str) -> bool:
         if not is_web(url):
-            return is_local(url)
+            return is_file(url)
         return site_of(url) in self.sites or self.access.has_accepted_host(url)
 
     def policy(self, url: str) -> str:
         return self.options.internal if self.is_internal(url) else self.options.external
 
     def is_excluded(self, link: str) -> bool:
-        ignored = self.ignored and self.is_under(self.ignored, unmarked(link))
-        return bool(ignored) or self.matches(self.excluded, link)
+        if self.ignored and self.is_under(self.ignored, link):
+            return True
+        return self.matches(self.options.exclude, link)
+
+    def is_left_out(self, link: str) -> bool:
+        """Say whether --exclude, --ignore or --include leaves out a link."""
+        include = self.options.include
+        return self.is_excluded(link) or bool(include and not self.matches(include, link))
+
+    def is_address_left_out(self, address: str) -> bool:
+        """The same for an address as it was written, where it could not be resolved."""
+        exclude, include = self.options.exclude, self.options.include
+        if self.ignored.covers_path(address) or any(each.search(address) for each in exclude):
+            return True
+        return bool(include) and not any(each.search(address) for each in include)
 
     def is_under(self, prefixes: Prefixes, link: str) -> bool:
         """A file goes by its path, and by the address that it will be published at."""
@@ -6860,34 +7309,51 @@ class Scope:
         path = self.tree.path_on_site(link)
         return path is not None and prefixes.covers_path("/" + path)
 
-    def matches(self, patterns: Patterns, link: str) -> bool:
+    def matches(self, patterns: Sequence[re.Pattern[str]], link: str) -> bool:
         """A relative path matches with and without `./`, however its target was typed."""
         if not patterns:
             return False
         shown = self.display.link(link)
-        if not is_local(link) or shown.startswith(("/", "../")):
-            return any(patterns.matches(shown))
+        if not is_file(link) or shown.startswith(("/", "../")):
+            return any(pattern.search(shown) for pattern in patterns)
         path = shown.removeprefix("./")
-        dotted = (match for match in patterns.matches("./" + path) if match.end() > 2)
-        return any(patterns.matches(path)) or any(dotted)
+        dotted = filter(None, (pattern.search("./" + path) for pattern in patterns))
+        return any(p.search(path) for p in patterns) or any(match.end() > 2 for match in dotted)
 
     def skip_reason(self, url: str, is_link: bool = True) -> str | None:
-        """--include narrows links, but not the robots.txt and sitemaps that we look for."""
-        if not (is_web(url) or is_file(url) or mark_of(url)):
-            return "scheme"
-        if is_link and self.included and not self.matches(self.included, url):
-            return "excluded"
-        if self.policy(url) == "ignore" and mark_of(url) != Mark.MALFORMED:
-            return "excluded" if self.is_excluded(url) else "ignored"
-        return self.forbids(url)
+        """Return why a URL is not to be requested, if it is not.
 
-    def forbids(self, url: str) -> str | None:
-        """Return why a URL is not requested even if a start URL leads there."""
+        --include narrows links, but not the robots.txt and sitemaps that we look for ourselves.
+        """
+        is_mistyped = not (is_web(url) or is_file(url)) and has_mistyped_scheme(url)
+        if not (is_web(url) or is_file(url) or is_mistyped):
+            return "scheme"
+        if self.is_left_out(url) if is_link else self.is_excluded(url):
+            return "excluded"
+        if is_mistyped:
+            return "bad-url"
+        if self.policy(url) == "ignore":
+            return "ignored"
+        return "action" if self.is_action(url) else None
+
+    def skip_reason_after_start(self, url: str) -> str | None:
+        """The same for where a start URL redirects, which may be another site or have any query."""
+        if not (is_web(url) or is_file(url)):
+            return self.skip_reason(url)
         if self.is_excluded(url):
             return "excluded"
-        has_login = is_web(url) and self.access.sends_credentials(url)
-        acts = looks_like_action(url, self.start_pages) if has_login else locks_page(url)
-        return "action" if acts and not self.matches(self.vouched, url) else None
+        return "action" if self.is_action(url) and path_acts(url, self.start_folders) else None
+
+    def is_action(self, url: str) -> bool:
+        if not is_web(url):
+            return False
+        if not self.access.sends_credentials(url):
+            may_act = locks_page(url)
+        elif shape_of(url) in self.start_shapes:
+            may_act = False
+        else:
+            may_act = not query_reads(url) or path_acts(url, self.start_folders)
+        return may_act and not self.matches(self.options.safe, url)
 
     def is_within(self, url: str) -> bool:
         return not self.within or self.is_under(self.within, url)
@@ -6907,6 +7373,11 @@ class Scope:
         return (listed or self.options.external == "follow") and is_web(url)
 
 
+def has_mistyped_scheme(url: str) -> bool:
+    scheme = url.partition(":")[0]
+    return is_one_slip(scheme, "http") or is_one_slip(scheme, "https")
+
+
 def is_trap(url: str) -> bool:
     """A relative link that nests in itself makes paths without end."""
     if url.count("/") < 5:
@@ -6915,118 +7386,9 @@ def is_trap(url: str) -> bool:
     return len(segments) - len(set(segments)) > 3 and max(Counter(segments).values()) > 4
 
 
-# == Families ======================================================================================
-
-# Filters, calendars and session ids make URLs without end. Those that differ only in their query or
-# in a date are a family. A page is news to its family if it has a new title or a new link out of
-# the family. Once enough pages have been no news, a member is requested only if most pages with
-# the same keys were news, as a wiki's articles are among its histories and diffs.
-
-ID_KEY = r"(?i)(?:^|[_-])(?:id|uuid|guid|p)$"
-RANDOM_VALUE = r"(?=\D*\d)[\w-]{16,}"
-
-
-def family_of(url: str) -> str:
-    path = DATE.sub("DATE", compiled(r";[^/?#]*|[?#].*").sub("", path_of(url)))
-    if "%3D" in url.partition("?")[2]:  # Each row of a list carries the list's query along.
-        path = compiled(r"/\d+(?=/|$)").sub("/N", path)
-    return site_of(url) + path
-
-
-def keys_of(url: str) -> frozenset[str]:
-    return frozenset(key for key, _ in parameters_of(url))
-
-
-def names_item(keys: frozenset[str]) -> bool:
-    return len(keys) <= 2 and any(map(compiled(ID_KEY).search, keys))
-
-
-def link_gist(link: str, page_url: str, echoes: Collection[tuple[str, str]]) -> str:
-    """Return a link without what it repeats of its page's address, or has afresh on each page."""
-    if not is_family_member(link):
-        return link
-    kept = [
-        (key, value)
-        for key, value in parameters_of(link)
-        if (key, value) not in echoes
-        and not compiled("[/?=]").search(value)
-        and (compiled(ID_KEY).search(key) or not compiled(RANDOM_VALUE).fullmatch(value))
-    ]
-    gist = compiled(r";[^/]*").sub("", link.partition("?")[0]) + repr(kept)
-    return DATE.sub("", gist) if DATE.search(path_of(page_url)) else gist
-
-
-class Family:
-    def __init__(self, name: str, most_repeats: int) -> None:
-        self.name = name
-        self.most_repeats = most_repeats
-        self.repeats = 0  # Pages that were no news.
-        # For each set of keys: news less repeats.
-        self.balance: Counter[frozenset[str]] = Counter()
-        self.ids: set[object] = set()
-        self.titles: set[str] = set()
-        self.words: set[str] = set()
-        self.links: set[str] = set()
-        self.under_way: set[str] = set()
-        self.offered: set[str] = set()
-        self.waiting: deque[str] = deque()
-        self.declined: list[str] = []
-
-    def note_page(self, url: str, title: str, links: Collection[str]) -> set[str]:
-        """Count a page as news or not. Return its links that may only lead to more of the same:
-        those to the family, and those that respell earlier ones.
-        """
-        keys, echoes = keys_of(url), set(parameters_of(url))
-        kin = {link for link in links if family_of(link) == self.name}
-        onward = [link for link in links if link not in kin or self.is_item(link, keys)]
-        gists = {link: link_gist(link.partition("#")[0], url, echoes) for link in onward}
-        known = {link for link in onward if gists[link] in self.links}
-        self.links.update(gists.values())
-        is_news = self.note_title(title, url) or len(known) < len(onward)
-        self.repeats += not is_news
-        self.balance[keys] += 1 if is_news else -1
-        return kin | {link for link in known if is_web(link) and is_family_member(link)}
-
-    def is_item(self, link: str, listing_keys: frozenset[str]) -> bool:
-        """Say whether a member is to its page what /?p=7 is to /?paged=2."""
-        keys = keys_of(link.partition("#")[0])
-        return keys != listing_keys and names_item(keys) and self.balance[keys] >= 0
-
-    def note_title(self, title: str, url: str) -> bool:
-        """A number tells items apart, but not months or result pages. Many filters make titles
-        that only recombine old words.
-        """
-        keys = keys_of(url)
-        ids = tuple(pair for pair in parameters_of(url) if compiled(ID_KEY).search(pair[0]))
-        is_new_item = names_item(keys) and ids not in self.ids
-        words = compiled(r"\w+" if is_new_item else r"\b[^\W\d]+\b").findall(title.lower())
-        is_new = " ".join(words) not in self.titles
-        has_new_word = not self.words.issuperset(words)
-        self.ids.add(ids)
-        self.titles.add(" ".join(words))
-        self.words.update(words)
-        return has_new_word or (is_new and len(keys) <= 2)
-
-    def wants(self, url: str) -> bool:
-        return self.repeats < self.most_repeats or self.balance[keys_of(url)] > 0
-
-    def offer(self, url: str) -> None:
-        if url not in self.offered:
-            self.offered.add(url)
-            self.waiting.append(url)
-
-    def admit(self) -> Iterator[str]:
-        """Yield the waiting members to request now: few enough that the rest can be spared."""
-        while self.waiting and len(self.under_way) < max(8, self.most_repeats - self.repeats):
-            url = self.waiting.popleft()
-            if self.wants(url):
-                self.under_way.add(url)
-                yield url
-            else:
-                self.declined.append(url)
-
-
 # == Answers =======================================================================================
+
+TICK = 0.1  # Seconds between looks at the clock, the signals and the stalled requests.
 
 
 class Pending(Exception):
@@ -7036,93 +7398,141 @@ class Pending(Exception):
         self.key = key
 
 
-class Answers:
-    """The answer to each job so far, from this run or from the store."""
+class Stopped(Exception):
+    """A signal or --max-time has ended the crawl."""
 
-    def __init__(self, setup: Setup, store: Store | None) -> None:
+
+class Watcher:
+    """Is told how a crawl goes, and can stop it."""
+
+    interrupted = False
+    wants_sound_links = False
+
+    def found(self, url: str, verdict: str, label: str) -> None:
+        """Hear of a link whose verdict nothing later in the crawl can change."""
+
+    def tick(self, done: int, queued: int) -> None:
+        pass
+
+
+class Answers:
+    """The answer to each job so far. It gets them from the store, or has the workers ask."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        store: Store | None,
+        workers: WorkerPool,
+        watcher: Watcher,
+        log: logging.Logger,
+    ) -> None:
         self.options = setup.options
+        self.display = setup.display
         self.store = store
+        self.workers = workers
+        self.watcher = watcher
+        self.log = log
         self.scheduler = Scheduler(setup.access)
         self.responses: dict[str, Response] = {}
         self.pending: set[str] = set()
-        self.doubted: set[str] = set()
+        self.pending_pages: set[str] = set()  # Those of them that may bring links.
+        self.arrived: deque[str] = deque()  # The keys of new answers, until the crawler takes them.
+        self.invalidated: set[str] = set()
         self.room = self.options.max_urls
         self.overflowed = False
+        self.began = self.last_tick = time.monotonic()
 
     def get(self, job: Job, internal: bool) -> Response:
         """Return the answer to a job, or ask for it and raise Pending."""
-        known = self.responses.get(job.key)
+        key = job.key
+        known = self.responses.get(key)
         if known and known.answers(job):
             return known
-        if job.key in self.pending:
-            raise Pending(job.key)
-        is_counted = not (known or job.is_test)
+        if key in self.pending:
+            raise Pending(key)
+        is_counted = not (known or job.is_test or key in self.invalidated)
         if is_counted and self.room <= 0:
             self.overflowed = True
-            raise Pending(job.key)
-        may_be_cached = not internal and job.key not in self.doubted
+            raise Pending(key)
+        may_be_cached = not internal and key not in self.invalidated
         recalled = self.store.recall(job, may_be_cached) if self.store else job
         # What a resumed run replays is free, so that the same limit lets it go further.
         if is_counted and (isinstance(recalled, Job) or not self.options.resume):
             self.room -= 1
         if isinstance(recalled, Response):
-            self.responses[job.key] = recalled
+            self.responses[key] = recalled
             if not recalled.cached:  # The host was answering when this run began.
-                self.scheduler.host(job.url).note_control(job, recalled)
+                self.scheduler.host(job.url).controls.note(job, recalled)
             return recalled
-        self.pending.add(job.key)
+        self.pending.add(key)
+        if internal or job.read:
+            self.pending_pages.add(key)
         self.scheduler.add(recalled, internal)
-        raise Pending(job.key)
+        raise Pending(key)
 
-    def doubt(self, keys: Iterable[str]) -> None:
-        """Have these cached answers asked for anew."""
-        for key in set(keys) - self.doubted:
-            self.doubted.add(key)
-            del self.responses[key]
+    def invalidate(self, keys: Iterable[str]) -> None:
+        """Drop these answers, so that they are asked for anew."""
+        for key in keys:
+            self.invalidated.add(key)
+            self.responses.pop(key, None)
 
-    def arrivals(self) -> Iterator[tuple[str, Response]]:
-        """File the new answers, and yield them with their keys."""
-        for job, answer in drained(self.scheduler.finished):
-            response = self.store.remember(job, answer) if self.store else answer
-            self.pending.remove(job.key)
-            self.responses[job.key] = response
-            yield job.key, response
+    def take_retractions(self) -> set[str]:
+        """Drop the answers that an outage gave, and return their URLs."""
+        jobs = list(drained(self.scheduler.outbox.retracted))
+        self.invalidate(job.key for job in jobs)
+        if self.store:
+            for job in jobs:
+                self.store.forget(job.key)
+        return {job.url for job in jobs}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.pending) or self.scheduler.is_testing
+
+    def exchange(self, may_wait: bool) -> None:
+        """Send the jobs that are due, and file the answers that have come."""
+        scheduler, finished = self.scheduler, self.scheduler.outbox.finished
+        for batch in scheduler.due_batches():
+            self.workers.submit(batch)
+        timeout = min(TICK, scheduler.seconds_to_next_timer()) if may_wait and not finished else 0
+        for batch, progress in self.workers.collect(timeout):
+            self.log_requests(batch, progress)
+            scheduler.take(batch, progress)
+        for job, answer in drained(finished):
+            key = job.key
+            self.responses[key] = self.store.remember(job, answer) if self.store else answer
+            self.pending.remove(key)
+            self.pending_pages.discard(key)
+            self.arrived.append(key)
+        self.tick()
+
+    def log_requests(self, batch: Batch, progress: Progress) -> None:
+        for key, response in progress.answers if self.options.verbose > 1 else ():
+            if response:
+                job, answer = batch.jobs[key], response.status or response.error
+                method = method_for(job, self.options)
+                self.log.debug("%s %s: %s", method, self.display.link(job.url), answer)
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        if self.watcher.interrupted:
+            raise Stopped("interrupted")
+        if 0 < self.options.max_time < now - self.began:
+            raise Stopped(f"stopped after {self.options.max_time:g} seconds, the --max-time")
+        if now - self.last_tick > TICK:
+            self.last_tick = now
+            overdue = self.scheduler.overdue()
+            origins = {batch.origin for batch in overdue} | self.scheduler.crowded_origins()
+            self.workers.unblock(overdue, origins)
+            if self.store:
+                self.store.commit_now_and_then()
+            self.watcher.tick(len(self.responses), len(self.pending))
 
 
 # == Navigation ====================================================================================
 
 # A link is followed hop by hop through the answers that are known, until its end or until one is
-# Pending. Each hop passes the same gate, and may first need its site's robots.txt and the probe
-# for a name that cannot exist. Those are followed in just the same way.
-
-# What is known of a marked link without asking.
-MARKED_ANSWERS = {
-    Mark.MALFORMED: Response(error="bad-url"),
-    Mark.UNROOTED: Response(error="ignored"),
-    Mark.OUTSIDE: Response(404, detail="outside the repository or the site"),
-    Mark.TEMPLATE: Response(error="template"),
-    Mark.UNBUILT: Response(error="unbuilt"),
-}
-
-
-class Role:
-    """Why a URL is visited. Roles only add up and depths only shrink, so the order in which
-    answers come cannot change the outcome.
-    """
-
-    START = "a target names it"
-    LISTED = "a sitemap lists it"
-    SITEMAP = "it is expected to be a sitemap"
-    SHEET = "a page loads it as a stylesheet"
-    ASSET = "a page loads it as a script, a style or an image"
-    ANCHORED = "a link to it has a fragment"
-    FROM_INSIDE = "an internal page links to it"
-
-
-@functools.cache
-def with_role(roles: frozenset[str], role: str) -> frozenset[str]:
-    """A million visits share a dozen sets."""
-    return roles | {role}
+# Pending. It is then followed again from its start, which is cheap and needs no saved state.
 
 
 class Chain(NamedTuple):
@@ -7133,203 +7543,117 @@ class Chain(NamedTuple):
     redirects: Sequence[Redirect] = ()
     cached: Sequence[str] = ()  # The keys of the hops that only an earlier run has asked.
     fragment: str | None = None  # A Location's own, which replaces the link's.
+    cookies: Sequence[Cookie] = ()  # Those that were set on the way.
+
+    def has_trait(self, trait: str) -> bool:
+        return bool(self.response.page and trait in self.response.page.traits)
 
 
-class Verdict(NamedTuple):
-    verdict: str
-    reason: str | None
-
-
-class Visit:
-    """A URL that is linked to, and what the crawl has made of it so far."""
-
-    __slots__ = "chain", "depth", "is_queued", "roles", "url", "verdict"
-
-    def __init__(self, url: str) -> None:
-        self.url = url
-        self.depth = FAR
-        self.roles: frozenset[str] = frozenset()
-        self.is_queued = False  # It is going to be looked at again in any case.
-        self.chain: Chain | None = None
-        self.verdict: Verdict | None = None
-
-
-# Given the URL of a hop, returns the job to ask for it, or the reason for not asking.
-Planner = Callable[[str], Union[Job, str]]
+# Given the URL of a hop and the redirects that led there, a planner returns the job for that hop,
+# or the reason for not requesting it.
+Planner = Callable[[str, Sequence[Redirect]], Union[Job, str]]
 
 
 class Navigator:
-    def __init__(self, setup: Setup, scope: Scope, answers: Answers) -> None:
-        self.options = setup.options
-        self.cookies = setup.access.cookies
-        # A start page may renew the user's cookies. Sending the old ones again can look like theft.
-        self.renewed: list[Cookie] = []
-        self.mirror = setup.mirror
+    """Follows URLs to their ends, and knows each site's robots.txt."""
+
+    def __init__(self, scope: Scope, answers: Answers) -> None:
+        self.options = scope.options
+        self.cookies = scope.access.cookies
         self.scope = scope
         self.answers = answers
         self.robots: dict[str, Robots] = {}  # By origin.
         self.robots_failure: str | None = None
-        self.probes: dict[str, Chain | None] = {}  # By site.
-        self.failed_probes: list[str] = []
-        self.probe_name = f"linkcheck-probe-{os.urandom(6).hex()}"
 
-    def follow(self, url: str, plan: Planner, is_start: bool = False, once: bool = False) -> Chain:
-        """Return where a URL leads. With `once`, a redirect is the end."""
+    def follow(self, url: str, plan: Planner, once: bool = False) -> Chain:
+        """Return where a URL leads, or raise Pending. With `once`, a redirect is the end."""
         redirects: list[Redirect] = []
         keys: list[str] = []
         cached: list[str] = []
         cookies: list[Cookie] = []
         fragment = None
         while True:
-            job = plan(url)
-            if isinstance(job, str) or mark_of(url):
-                answer = Response(error=job) if isinstance(job, str) else MARKED_ANSWERS[url[0]]
+            job = plan(url, redirects)
+            if isinstance(job, str):
+                answer = Response(error=job)
                 break
-            job = self.with_cookies(job, cookies)
+            job = self.cookies.added_to(job, cookies)
             if job.key in keys or len(redirects) > self.options.max_redirects:
                 detail = "" if job.key in keys else "more hops than --max-redirects"
                 answer = Response(error="redirect-loop", detail=detail)
                 break
-            answer = self.answers.get(job, is_start or self.scope.is_internal(url))
+            answer = self.answers.get(job, job.is_start or self.scope.is_internal(url))
             keys.append(job.key)
             if answer.cached:
                 cached.append(job.key)
-            is_redirect = answer.status in REDIRECTS  # Else the disk serves another file for it.
-            cookies += cookies_set(answer.cookies, url) if answer.cookies else ()
+            if answer.cookies:
+                cookies += cookies_set(answer.cookies, url)
+            # The disk also names a location, with no redirect, when it serves a folder's index.
+            is_redirect = answer.status in REDIRECTS
             if not answer.location or (is_redirect and once):
                 break
             url, mark, own_fragment = answer.location.partition("#")
             fragment = own_fragment if mark else fragment
             if is_redirect and answer.status:
                 redirects.append(Redirect(answer.status, url))
-        if is_start and cookies and self.cookies.header_for(url):
-            self.renew(cookies)
-        return Chain(url, answer, redirects or (), cached or (), fragment)
+        return Chain(url, answer, redirects or (), cached or (), fragment, cookies or ())
 
-    def renew(self, cookies: list[Cookie]) -> None:
-        """A deleted cookie is only no longer renewed, since the user's own may be the login."""
-        latest = {(c.domain, c.path, c.name): c for c in (*self.renewed, *cookies)}
-        self.renewed = [cookie for cookie in latest.values() if cookie.value]
+    def wait_for(self, urls: Iterable[str], follow: Callable[[str], Chain]) -> dict[str, Chain]:
+        """Follow some URLs side by side, and return when they have all come to their ends."""
+        chains: dict[str, Chain] = {}
+        waiting = dict.fromkeys(urls, "")  # For each URL, the key of the answer that it lacks.
+        while True:
+            for url in [url for url, key in waiting.items() if key not in self.answers.pending]:
+                try:
+                    chains[url] = follow(url)
+                    del waiting[url]
+                except Pending as pending:
+                    waiting[url] = pending.key
+            if self.answers.pending.isdisjoint(waiting.values()):  # Any left are past --max-urls.
+                return dict(sorted(chains.items()))
+            self.answers.exchange(may_wait=True)
 
-    def with_cookies(self, job: Job, of_chain: list[Cookie]) -> Job:
-        given = self.cookies.header_for(job.url) if is_web(job.url) else ""
-        # Only where the user's cookies go are actions held back. A start is always asked alike.
-        renewed = self.renewed if given and not job.is_start else []
-        if not (renewed or of_chain):
-            return job._replace(cookie=given) if given else job
-        cookie = self.cookies.header_for(job.url, [*renewed, *of_chain])
-        # With a new cookie, the same URL is a new question and no loop.
-        is_new = of_chain and (renewed or cookie != given)
-        return job._replace(key=f"{job.key}\n{cookie}" if is_new else job.key, cookie=cookie)
+    def follow_own(self, url: str, job_for: Callable[[str], Job]) -> Chain:
+        """Follow a URL that no page links to, such as a sitemap's, within the user's policies."""
 
-    # Links
-
-    def follow_link(self, visit: Visit) -> Chain:
-        plan = functools.partial(self.plan_hop, visit)
-        return self.follow(visit.url, plan, Role.START in visit.roles, self.options.no_redirects)
-
-    def follow_sitemap(self, url: str) -> Chain:
-        def plan(hop: str) -> Job | str:
-            return self.bars(hop) or Job(hop, hop, READ_SITEMAP)
+        def plan(hop: str, _: object) -> Job | str:
+            if hop in self.answers.responses:  # It has been allowed already.
+                return job_for(hop)
+            reason = self.scope.skip_reason(hop, is_link=False)
+            if not reason and self.scope.obeys_robots(hop) and not self.robots_for(hop).allows(hop):
+                reason = "robots"
+            return reason or job_for(hop)
 
         return self.follow(url, plan)
 
-    def bars(self, url: str) -> str | None:
-        """Return why a URL that we look for ourselves is not to be requested."""
-        reason = self.scope.skip_reason(url, is_link=False)
-        if not reason and self.scope.obeys_robots(url):
-            return None if self.robots_of(origin_of(url)).allows(url) else "robots"
-        return reason
-
-    def plan_hop(self, visit: Visit, url: str) -> Job | str:
-        scope, is_start = self.scope, Role.START in visit.roles
-        if is_start and (is_web(url) or is_file(url)):  # It may lead to a site that has moved.
-            reason = None if url == visit.url else scope.forbids(url)
-        else:
-            reason = scope.skip_reason(url, is_link=Role.SITEMAP not in visit.roles)
-        if reason:
-            return reason
-        if not is_web(url):
-            return Job(url, url, self.read_level(visit, url))
-        internal, may_read = scope.is_internal(url), self.robots_allow(visit, url)
-        if not may_read and (internal or Role.FROM_INSIDE not in visit.roles):
-            return "robots"
-        read = self.read_level(visit, url) if may_read else READ_NOTHING
-        probe = self.catch_all(url) if internal and not is_start else None
-        survey = is_start or probe is not None
-        read = max(read, READ_PAGE) if survey else read
-        save = bool(self.mirror) and (is_start or (internal and scope.is_within(url)))
-        method = "HEAD" if self.options.method == "head" and not (read or save) else "GET"
-        page = probe.response.page if probe and not probe.redirects else None
-        stand_in = page.fingerprints if page else ()
-        return Job(url, url, read, survey, method, save, stand_in, is_start=is_start)
-
-    def read_level(self, visit: Visit, url: str) -> int:
-        roles = visit.roles
-        if Role.START in roles or Role.SITEMAP in roles:
-            return READ_SITEMAP
-        wanted = (
-            self.scope.follows(url, visit.depth)
-            or (Role.ANCHORED in roles and self.scope.checks_anchors(url))
-            or Role.SHEET in roles
-            or Role.LISTED in roles
-        )
-        return READ_PAGE if wanted and not is_trap(url) else READ_NOTHING
-
-    # robots.txt
-
-    def robots_allow(self, visit: Visit, url: str) -> bool:
-        """A start URL is always allowed, but waits to learn the Crawl-delay."""
-        if not self.scope.obeys_robots(url, Role.LISTED in visit.roles):
-            return True
-        return self.robots_of(origin_of(url)).allows(url) or Role.START in visit.roles
+    def follow_test(self, purpose: str, url: str) -> Chain:
+        """Ask for a page afresh, and survey it."""
+        return self.follow_own(url, lambda hop: Job(hop, READ_PAGE, purpose, survey=True))
 
     def follow_robots(self, origin: str) -> Chain:
-        def plan(url: str) -> Job | str:
-            reason = url != origin + "/robots.txt" and self.scope.skip_reason(url, is_link=False)
-            return reason or Job(f"robots {url}", url, READ_TEXT)
+        def plan(url: str, redirects: Sequence[Redirect]) -> Job | str:
+            reason = self.scope.skip_reason(url, is_link=False) if redirects else None
+            return reason or Job(url, READ_TEXT, "robots")
 
         return self.follow(origin + "/robots.txt", plan)
 
-    def robots_of(self, origin: str) -> Robots:
+    def robots_for(self, url: str) -> Robots:
         """By RFC 9309, a robots.txt that cannot be had for a failure forbids everything."""
+        origin = origin_of(url)
         if origin not in self.robots:
             response = self.follow_robots(origin).response
             text = response.page.text if response.page else ""
             if is_trouble(response) and response.error != "redirect-loop":
                 text = "User-agent: *\nDisallow: /"
-                if self.scope.is_internal(origin + "/"):
+                if self.scope.is_internal(url):
                     answer = response.status or response.error
                     self.robots_failure = (
                         f"{origin}/robots.txt gave {answer}, which forbids the whole site"
                     )
             agent = dict(self.options.header).get("User-Agent", self.options.user_agent)
             self.robots[origin] = Robots(text, agent)
-            self.answers.scheduler.slow_down(origin + "/", self.robots[origin].delay)
+            self.answers.scheduler.slow_down(url, self.robots[origin].delay)
         return self.robots[origin]
-
-    # Tests of the site
-
-    def follow_test(self, url: str, name: str) -> Chain:
-        """Ask for a page afresh, outside the crawl. Tests with different names share no answer."""
-
-        def plan(hop: str) -> Job | str:
-            reason = None if hop in self.answers.responses else self.bars(hop)
-            return reason or Job(f"{name} {hop}", hop, READ_PAGE, survey=True, is_test=True)
-
-        return self.follow(url, plan)
-
-    def catch_all(self, url: str) -> Chain | None:
-        """Return the page that an internal site gives for any name, if it has one."""
-        site = site_of(url)
-        if site not in self.probes:
-            directory = self.scope.start_directories.get(site) or origin_of(url) + "/"
-            probe = directory + self.probe_name
-            chain = self.follow_test(probe, "probe")
-            is_page = chain.response.page and not ends_at_sign_in(probe, chain)
-            self.probes[site] = chain if is_page else None
-            self.failed_probes += [site] * is_trouble(chain.response)
-        return self.probes[site]
 
 
 def is_trouble(response: Response) -> bool:
@@ -7354,26 +7678,1200 @@ def ends_at_sign_in(link: str, chain: Chain) -> bool:
 
 # == Verdicts ======================================================================================
 
+
+class Verdict(NamedTuple):
+    verdict: str
+    reason: str | None
+
+
 OK = Verdict("ok", None)
 
 
+class Role:
+    """Why a URL is visited. A visit only gains roles and only gets less deep, so the order in which
+    answers come cannot change the outcome.
+    """
+
+    START = "it is a target, or a file in one"
+    IN_SITEMAP = "a sitemap lists it"
+    SITEMAP = "it is expected to be a sitemap"
+    SHEET = "a page loads it as a stylesheet"
+    ASSET = "a page loads it as a script, a style or an image"
+    ANCHORED = "a link to it has a fragment"
+    FROM_INSIDE = "an internal page links to it"
+
+
+@functools.cache
+def with_role(roles: frozenset[str], role: str) -> frozenset[str]:
+    """This is cached so that a million visits share a dozen sets."""
+    return roles | {role}
+
+
+class Visit:
+    """A URL that is linked to, and what the crawl has made of it so far."""
+
+    __slots__ = "chain", "depth", "is_queued", "roles", "url", "verdict"
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.depth = FAR  # The fewest clicks from a start page.
+        self.roles: frozenset[str] = frozenset()
+        self.is_queued = False
+        self.chain: Chain | None = None
+        self.verdict: Verdict | None = None
+
+
+@functools.cache
+def verdict_for(reason: str) -> Verdict:
+    return Verdict(REASONS[reason].verdict, reason)
+
+
+def judge(link: str, chain: Chain, scope: Scope) -> Verdict:
+    """Judge a link by the answers that it got."""
+    response = chain.response
+    status, error = response.status or 0, response.error
+    is_fault = error not in (None, "redirect-loop") and is_trouble(response)
+    if chain.redirects and status < 404 and not is_fault and ends_at_sign_in(link, chain):
+        return verdict_for("login")
+    is_rejected = status >= 400 or error == "refused"
+    if is_rejected and scope.access.options_for(origin_of(chain.end)).accepts(status):
+        return OK
+    if error == "issuer" and scope.is_internal(chain.end):
+        # A browser may fetch a missing intermediate certificate, but other clients do not, and on
+        # their own site the user can mend it.
+        return verdict_for("tls")
+    if error:
+        return verdict_for(error)
+    if status < 400:
+        is_lost = chain.redirects and not scope.is_internal(chain.end) and falls_home(link, chain)
+        return verdict_for("soft-404") if is_lost else OK
+    if status == 429 or (status == 503 and response.retry_after):
+        return verdict_for("rate-limit")
+    if status == 401 and signs_in(chain.end):
+        return verdict_for("login")
+    if status in (401, 403, 999) and not scope.is_internal(chain.end):
+        return verdict_for("refused")
+    return verdict_for("status")
+
+
+def falls_home(link: str, chain: Chain) -> bool:
+    """Say whether a site sends a deep link to its home page, as many do with a page that is gone."""
+    if not is_home_page(chain.end) or "?" in chain.end or chain.fragment or is_home_page(link):
+        return False
+    site, home = site_of(chain.end).removeprefix("www."), page_name(chain.end)
+    hops = [link, *(hop.url for hop in chain.redirects)]
+    paths = [page_name(url) for url in hops if site_of(url).removeprefix("www.") == site]
+    # A page such as /go only looks like a language's home, unless the link or a hop confirms it.
+    return paths[0] not in ("", home) and ("" in paths or paths[0].startswith(home + "/"))
+
+
+def needs_target(fragment: str) -> bool:
+    name = fragment.partition(":~:")[0]
+    return name[:1] not in "/!" and name.lower() != "top"
+
+
+def label_for(reason: str | None, status: int | None) -> str:
+    """Return the status, or the reason where a status is missing or would look better than it is."""
+    is_told_by_status = (status or 0) >= 400 and reason in ("status", "refused", "rate-limit")
+    return str(status if is_told_by_status or not reason else reason)
+
+
+def moved_to(chain: Chain) -> str | None:
+    """Return where the permanent redirects at the head of a chain lead."""
+    if not chain.redirects:
+        return chain.response.location if chain.response.status in (301, 308) else None
+    permanent = list(itertools.takewhile(lambda hop: hop.status in (301, 308), chain.redirects))
+    fragment = f"#{chain.fragment}" if chain.fragment and permanent == chain.redirects else ""
+    return permanent[-1].url + fragment if permanent else None
+
+
+def is_example(url: str, response: Response) -> bool:
+    """Say whether a URL in a document may stand for an address of the reader's own."""
+    host = endpoint_of(url)[0]
+    is_reserved = compiled(r"(.+\.)?(localhost|example\.(com|net|org))").fullmatch(host)
+    is_this_machine = is_loopback(host) or host == "0.0.0.0"
+    return bool(is_reserved) or (is_this_machine and response.error == "connect")
+
+
+# == Stand-ins =====================================================================================
+
+# A stand-in is the page that a site gives, with status 200, for an address that does not exist.
+# It is found by a probe: a request for a name that cannot exist. A link that leads to a page like
+# the stand-in is a soft 404.
+
+
+class StandIns:
+    def __init__(self, navigator: Navigator) -> None:
+        self.navigator = navigator
+        self.scope = navigator.scope
+        self.probe_name = f"linkcheck-probe-{os.urandom(6).hex()}"
+        self.by_site: dict[str, Chain | None] = {}
+        self.unprobed: list[str] = []  # The sites whose probe failed.
+
+    def probe(self, folder: str) -> Chain:
+        return self.navigator.follow_test("probe", folder + self.probe_name)
+
+    def is_stand_in(self, probe: Chain) -> bool:
+        page = probe.response.page
+        return bool(page and page.fingerprints) and not ends_at_sign_in(self.probe_name, probe)
+
+    def folder_for(self, url: str) -> str:
+        return self.scope.start_directories.get(site_of(url)) or origin_of(url) + "/"
+
+    def of_site(self, url: str) -> Chain | None:
+        """Return the stand-in of a URL's site, if it has one."""
+        site = site_of(url)
+        if site not in self.by_site:
+            probe = self.probe(self.folder_for(url))
+            self.by_site[site] = probe if self.is_stand_in(probe) else None
+            if is_trouble(probe.response):
+                self.unprobed.append(site)
+        return self.by_site[site]
+
+    def matches(self, url: str, chain: Chain, probe: Chain) -> bool:
+        page = chain.response.page
+        if not (page and page.resembles(probe.response.page)):
+            return False
+        # If unknown names redirect to some page, that page's own address is still sound.
+        is_redirected = self.probe_name not in probe.end.partition("?")[0]
+        return not (is_redirected and page_name(url) == page_name(chain.end))
+
+    def says_error(self, probe: Chain) -> bool:
+        address = path_of(probe.end.partition("?")[0])
+        is_named_so = self.probe_name not in address and compiled(SAYS_ERROR).search(address)
+        return probe.has_trait(Trait.ERROR) or bool(is_named_so)
+
+    def judge(self, visit: Visit, chain: Chain) -> Verdict:
+        """Judge an internal page that its status calls sound."""
+        probe = self.of_site(chain.end)
+        if not (probe and self.matches(visit.url, chain, probe)):
+            return OK
+        folder, is_start = self.folder_for(chain.end), Role.START in visit.roles
+        if not page_name(visit.url) or page_name(visit.url) == page_name(folder):
+            return OK  # Many sites use their front page as the stand-in.
+        if self.says_error(probe):
+            front = self.navigator.follow_own(folder, lambda url: Job(url, READ_PAGE, survey=True))
+            if front.redirects or not self.matches(visit.url, front, probe):
+                return Verdict("broken", "soft-404")
+        if is_start:
+            return OK
+        is_no_page = Role.ASSET in visit.roles or is_asset(visit.url)
+        return Verdict("broken" if is_no_page else "unverified", "soft-404")
+
+    def in_folders(self, visits: Iterable[Visit]) -> Iterator[Visit]:
+        """Yield the visits that led to the stand-in of a single folder, such as /products/.
+
+        Only folders whose pages an application made are probed. Of those that differ just in a
+        number, the first is taken for all.
+        """
+        groups: dict[str, list[tuple[Visit, Chain]]] = defaultdict(list)
+        for visit in visits:
+            chain = visit.chain
+            if chain and visit.verdict is OK and self.may_be_in_folder(chain):
+                groups[family_of(parent_of(chain.end))].append((visit, chain))
+        folders = {
+            min(parent_of(chain.end) for _, chain in group): group
+            for group in groups.values()
+            if len(group) > 1 or group[0][1].has_trait(Trait.ERROR)
+        }
+        for folder, probe in self.navigator.wait_for(folders, self.probe).items():
+            group = folders[folder] if self.is_stand_in(probe) else []
+            alike = [visit for visit, chain in group if self.matches(visit.url, chain, probe)]
+            # A folder that gives one page for every name may simply ignore names, as it does in
+            # /questions/12/any-title.
+            beside = [visit for visit, chain in group if parent_of(chain.end) == folder]
+            if self.says_error(probe) or not set(beside).issubset(alike):
+                yield from (visit for visit in alike if Role.START not in visit.roles)
+
+    def may_be_in_folder(self, chain: Chain) -> bool:
+        end, response = chain.end, chain.response
+        if response.ready_made or not (response.page and response.page.fingerprints) or "?" in end:
+            return False
+        is_ours = is_web(end) and self.scope.is_internal(end) and len(segments_of(end)) > 0
+        return is_ours and parent_of(end) != self.folder_for(end)
+
+
+# == Families ======================================================================================
+
+# Filters, calendars and session ids make URLs without end. A URL that could be one of those is a
+# member of a family, which holds all that differ from it only in their query or in numbers.
+#
+# A site's vocabulary is finite, and that tells an endless family from a large one. A member's page
+# is news if it has a word that no member has shown yet, or a new link that is no member. What such
+# a page links to is always requested. Members that only other members link to are requested until
+# --max-variants of them have been spent since the family's last news.
+#
+# This is decided in rounds, each when all the pages of the last are in, and in sorted order. So
+# the timing of answers cannot change which pages are read.
+
+DEEP = 10  # A series of numbered paths can only be endless by being ever deeper.
+
+
+def is_member(url: str, depth: int) -> bool:
+    if not is_web(url):
+        return False
+    return "?" in url or ";" in url or (depth > DEEP and bool(compiled(r"\d").search(path_of(url))))
+
+
+def family_of(url: str) -> str:
+    """Return the name of a URL's family, such as https://example.com/shop/*/list?*."""
+    path, mark, _ = compiled(r";[^/?]*").sub("", path_of(url)).partition("?")
+    return origin_of(url) + compiled(r"(?<!%)(?<!%\w)\d+").sub("*", path) + (mark and "?*")
+
+
+class Held(NamedTuple):
+    """A member that waits for its turn. Those with fewer parameters, and then the nearest, go first."""
+
+    parameters: int
+    depth: int
+    url: str
+
+
+class Families:
+    """Holds back the links that may lead on without end, and says when to request them."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.nofollow_sites: set[str] = (
+            set()
+        )  # Their start pages are marked, as on staging servers.
+        self.unweighed: dict[str, tuple[Page, int, list[str]]] = {}  # With their depth and links.
+        self.news: dict[str, bool] = {}  # For each page that has been weighed.
+        self.words: set[str] = set()
+        self.other_links: set[str] = set()
+        self.held: dict[str, dict[str, int]] = {}  # For each URL, its links and their depths.
+        self.waiting: dict[str, list[Held]] = {}  # A heap for each family.
+        self.offered: set[str] = set()
+        self.spent: Counter[str] = Counter()
+
+    def take_page(self, url: str, page: Page, depth: int) -> list[str]:
+        """Return the links of a page that are to be checked at once, and hold the others."""
+        links = page.links
+        if not (is_web(url) and page.kind == "html"):
+            return links
+        if Trait.NOFOLLOW in page.traits and site_of(url) not in self.nofollow_sites:
+            barred = {link for link in links if "?" in link and self.scope.is_internal(link)}
+            for link in barred:
+                self.hold(link, depth + 1)
+            links = [link for link in links if link not in barred]
+        if not is_member(url, depth):
+            self.unweighed.pop(url, None)  # A shorter route to it has turned up.
+            return links
+        self.unweighed[url] = page, depth, links
+        assets = set(page.assets)
+        return [link for link in links if link in assets or not self.leads_on(link, depth + 1)]
+
+    def forget(self, url: str) -> None:
+        self.unweighed.pop(url, None)
+        self.news.pop(url, None)
+
+    def leads_on(self, link: str, depth: int) -> bool:
+        url = link.partition("#")[0]
+        return is_member(url, depth) and self.scope.follows(url, depth)
+
+    def hold(self, link: str, depth: int) -> None:
+        depths = self.held.setdefault(link.partition("#")[0], {})
+        depths[link] = min(depth, depths.get(link, FAR))
+
+    def next_round(self, visited: Collection[str]) -> list[tuple[str, int]]:
+        """Weigh the pages that have come, and return the links to request, with their depths."""
+        urls = []
+        for url, (page, depth, links) in sorted(self.unweighed.items()):
+            if url not in self.news:
+                self.news[url] = self.weigh(url, page, depth, links)
+            for link in {link for link in links if self.leads_on(link, depth + 1)}:
+                self.hold(link, depth + 1)
+                target = link.partition("#")[0]
+                if self.news[url] or target in visited or self.is_free(target, depth + 1):
+                    urls.append(target)
+        self.unweighed.clear()
+        urls += self.allowed(visited, set(urls))
+        urls = urls or [url for url in self.held if url in visited]
+        return [pair for url in urls for pair in self.held.pop(url, {}).items()]
+
+    def weigh(self, url: str, page: Page, depth: int, links: list[str]) -> bool:
+        """Say whether a member's page is news."""
+        known = len(self.words) + len(self.other_links)
+        self.words.update((page.words or "").split())
+        urls = {link.partition("#")[0] for link in links if is_web(link)}
+        self.other_links.update(other for other in urls if not is_member(other, depth + 1))
+        self.other_links.update(
+            asset for asset in page.assets if is_web(asset) and "?" not in asset
+        )
+        is_news = len(self.words) + len(self.other_links) > known
+        if is_news:
+            self.spent[family_of(url)] = 0
+        return is_news
+
+    def is_free(self, url: str, depth: int) -> bool:
+        """A member that is skipped anyway costs nothing. Any other joins its family's queue."""
+        if url not in self.offered:
+            if self.scope.skip_reason(url):
+                return True
+            self.offered.add(url)
+            heapq.heappush(
+                self.waiting.setdefault(family_of(url), []), Held(url.count("&"), depth, url)
+            )
+        return False
+
+    def allowed(self, visited: Collection[str], chosen: Collection[str]) -> Iterator[str]:
+        for family, heap in self.waiting.items():
+            while heap and self.spent[family] < self.scope.options.max_variants:
+                url = heapq.heappop(heap).url
+                self.spent[family] += url not in visited and url not in chosen
+                yield url
+
+    def left(self) -> dict[str, list[str]]:
+        """Return the members that were never requested, by family."""
+        left = {
+            family: [held.url for held in sorted(heap) if held.url in self.held]
+            for family, heap in self.waiting.items()
+            if self.spent[family] >= self.scope.options.max_variants
+        }
+        return {family: urls for family, urls in left.items() if urls}
+
+
+# == Logins ========================================================================================
+
+# --login does what a browser would: it gets the page, fills in the form that asks for a password,
+# sends it, and keeps the cookies that are set on the way. A login can end without a word, so it
+# counts as holding only if a page offers a way to sign out, and still does at the end of the run.
+
+UNTYPED_INPUTS = word_set("hidden password checkbox radio submit image button reset file")
+FEWEST_HELD_BACK = 5  # For each page that was read, before we say that they hide the site.
+
+
+class Control(NamedTuple):
+    """An input, a button, a select or a textarea."""
+
+    type: str
+    attributes: dict[str, str]
+    values: list[str]  # What it sends if nobody touches it.
+
+
+class Form(NamedTuple):
+    attributes: dict[str, str]
+    controls: list[Control]
+
+    def of_type(self, *types: str) -> list[Control]:
+        return [control for control in self.controls if control.type in types]
+
+    def setting(self, name: str) -> str:
+        """Return the action, method or enctype. The button that is pressed may override it."""
+        overrides = next((button.attributes for button in self.of_type("submit", "image")), {})
+        return overrides.get(f"form{name}", self.attributes.get(name, ""))
+
+    def filled_in(self, username: str, password: str) -> Iterator[tuple[str, str]]:
+        """Type the name into the last text field before the password, and press the first button."""
+        secret = self.of_type("password")[0]
+        before = itertools.takewhile(lambda control: control is not secret, self.controls)
+        name_fields = [c for c in before if c.type not in (*UNTYPED_INPUTS, "select", "textarea")]
+        typed = {id(control): username for control in name_fields[-1:]}
+        typed[id(secret)] = password
+        pressed = self.of_type("submit", "image")[:1]
+        for control in self.controls:
+            name = control.attributes.get("name", "")
+            if control.type == "image" and control is pressed[0]:
+                yield from ((f"{name}.{axis}".lstrip("."), "0") for axis in "xy")
+            elif name and (control.type not in ("submit", "image") or control is pressed[0]):
+                values = [typed[id(control)]] if id(control) in typed else control.values
+                yield from ((name, value) for value in values)
+
+
+def selected_options(markup: str) -> list[str]:
+    """Return what a select sends, given its content: the selected options, or else the first."""
+    options = {}
+    for tag, text in compiled(r"(?i)(<option\b[^<>]*>)([^<]*)").findall(markup):
+        attributes = element_of(tag).attributes
+        if "disabled" not in attributes:
+            options[attributes.get("value", visible_text(text))] = "selected" in attributes
+    return [value for value, is_selected in options.items() if is_selected] or list(options)[:1]
+
+
+def control_at(markup: Markup, text: str) -> Control:
+    attributes = element_of(text[markup.start : markup.end]).attributes
+    if markup.name == "select":
+        content = text[markup.end : raw_text_end("select", text, markup.end)]
+        return Control("select", attributes, selected_options(content))
+    if markup.name == "textarea":
+        content = html.unescape(text[markup.end : markup.content_end]).removeprefix("\n")
+        return Control("textarea", attributes, [content.replace("\n", "\r\n")])
+    kind = attributes.get("type", "submit" if markup.name == "button" else "text").lower()
+    if kind in ("checkbox", "radio"):
+        values = [attributes.get("value", "on")] if "checked" in attributes else []
+    else:
+        values = [] if kind in ("button", "reset") else [attributes.get("value", "")]
+    return Control(kind, attributes, values)
+
+
+def login_form(text: str) -> Form | None:
+    """Return the first form with one password field. One with two is for signing up."""
+    forms: list[Form] = []
+    controls: list[tuple[Control, Form | None]] = []  # Each with the form that it stands in.
+    open_form = None
+    for markup in Scanner().markup_in(text):
+        if markup.end > len(text):
+            break
+        if markup.name == "form" and not open_form:
+            open_form = Form(element_of(text[markup.start : markup.end]).attributes, [])
+            forms.append(open_form)
+        elif markup.name == "/form":
+            open_form = None
+        elif markup.name in ("input", "button", "select", "textarea"):
+            controls.append((control_at(markup, text), open_form))
+    by_id = {form.attributes.get("id"): form for form in reversed(forms)}
+    for control, form in controls:
+        owner = by_id.get(control.attributes["form"]) if "form" in control.attributes else form
+        if owner and "disabled" not in control.attributes:
+            owner.controls.append(control)
+    return next((form for form in forms if len(form.of_type("password")) == 1), None)
+
+
+def encode_form(form: Form, fields: Iterable[tuple[str, str]], charset: str) -> tuple[str, bytes]:
+    """Return the Content-Type and the body that a browser would send from a page in `charset`."""
+    labels = form.attributes.get("accept-charset", "").replace(",", " ").split()
+    codec = next(filter(None, map(web_codec, labels)), charset)
+    codec = "utf-8" if codec.startswith("utf") else codec
+    errors = "surrogateescape" if codec == "utf-8" else "xmlcharrefreplace"
+    if form.setting("enctype").lower() != "multipart/form-data":
+        body = urlencode(list(fields), encoding=codec, errors=errors)
+        return "application/x-www-form-urlencoded", body.encode()
+    boundary = os.urandom(16).hex()
+    part = '--{}\r\nContent-Disposition: form-data; name="{}"\r\n\r\n{}\r\n'
+    parts = [part.format(boundary, name.replace('"', "%22"), value) for name, value in fields]
+    body = "".join([*parts, f"--{boundary}--\r\n"])
+    return f"multipart/form-data; boundary={boundary}", body.encode(codec, errors)
+
+
+class CannotSignIn(Exception):
+    pass
+
+
+class Login:
+    """Signs in, and gathers the evidence on whether the login holds."""
+
+    def __init__(self, navigator: Navigator) -> None:
+        self.navigator = navigator
+        self.options = navigator.options
+        self.scope = navigator.scope
+        self.access = navigator.scope.access
+        self.was_refused = False  # The form came back, or gave an error.
+        self.last_look: Chain | None = None  # At a page that had offered a way to sign out.
+
+    def sign_in(self, login_url: str) -> None:
+        """Put a session's cookies into the jar. It is the start page that tells if they are good."""
+        chain = self.visit(login_url)
+        page = chain.response.page
+        form = login_form(page.text) if page else None
+        if not (page and form):
+            status = chain.response.status or 0
+            advice = "; for Basic authentication, leave out --login" if status == 401 else ""
+            lack = "has no form with a password field (JavaScript is not run)"
+            raise CannotSignIn(
+                f"the page gave {status}{advice}" if status >= 400 else f"the page {lack}"
+            )
+        if form.setting("method").lower() != "post":
+            raise CannotSignIn("its form is not sent by POST (JavaScript is not run)")
+        action, base = trim(form.setting("action")), html_links([page.text]).base
+        (target,), _ = Linker().join([action], chain.end, base if action else None, page.charset)
+        fields = form.filled_in(self.options.username or "", self.options.password or "")
+        answer = self.visit(
+            target.partition("#")[0], encode_form(form, fields, page.charset)
+        ).response
+        has_come_back = answer.page and login_form(answer.page.text)
+        self.was_refused = bool(has_come_back) or (answer.status or 0) >= 400
+
+    def visit(self, url: str, form: tuple[str, bytes] | None = None) -> Chain:
+        def plan(hop: str, redirects: Sequence[Redirect]) -> Job | str:
+            if not is_web(hop):
+                raise CannotSignIn("it leads to an address that is not http or https")
+            if not form:
+                return Job(hop, READ_TEXT, "login page")
+            if any(redirect.status not in (307, 308) for redirect in redirects):
+                # Single sign-on needs queries and tokens, but even a dashboard is better not seen.
+                is_past_sign_in = path_acts(hop.partition("?")[0]) and not signs_in(hop)
+                return "action" if is_past_sign_in else Job(hop, READ_TEXT, "after login")
+            if not self.access.is_named(origin_of(hop)):
+                advice = "name that host with --accepted-hosts if you trust it"
+                raise CannotSignIn(f"the password would go to {origin_of(hop)}; {advice}")
+            return Job(hop, READ_TEXT, "login", form=form)
+
+        follow = functools.partial(self.navigator.follow, plan=plan)
+        chain = self.navigator.wait_for([url], follow)[url]
+        if chain.response.error not in (None, "action"):
+            raise CannotSignIn(f"{chain.end.partition('?')[0]} gave {chain.response.error}")
+        self.access.cookies.add(chain.cookies)
+        return chain
+
+    def look_again(self, visits: Iterable[Visit]) -> None:
+        """Ask once more for the nearest page that offered a way to sign out."""
+        chains = [(visit.depth, visit.chain) for visit in visits if visit.chain]
+        offers = [(depth, chain.end) for depth, chain in chains if self.is_signed_in(chain)]
+        if offers:
+            _, url = min(offers)
+            follow = functools.partial(self.navigator.follow_test, "last look")
+            self.last_look = self.navigator.wait_for([url], follow).get(url)
+
+    def is_signed_in(self, chain: Chain) -> bool:
+        return chain.has_trait(Trait.SIGN_OUT) and self.scope.is_internal(chain.end)
+
+    def failure(self, visits: Collection[Visit], was_signed_in: bool) -> str | None:
+        """Return why the login does not hold, unless it does or there is no sign either way."""
+        last_look = self.last_look
+        if last_look and is_trouble(last_look.response):
+            answer = last_look.response.status or last_look.response.error
+            url = last_look.end.partition("?")[0]
+            return f"the login could not be confirmed at the end: {url} gave {answer}"
+        if last_look and not last_look.has_trait(Trait.SIGN_OUT):
+            sign: str | None = "it ended during the run"
+        else:
+            sign = self.sign_of_no_login(visits, was_signed_in)
+        if not sign or (self.options.no_login_check and not self.was_refused):
+            return None
+        if self.options.login:
+            return f"the login does not hold ({sign}): check the name and the password"
+        advice = "get new cookies; if they are no login, give --no-login-check"
+        return f"the login does not hold ({sign}): {advice}"
+
+    def sign_of_no_login(self, visits: Collection[Visit], was_signed_in: bool) -> str | None:
+        ours = [visit for visit in visits if self.scope.is_internal(visit.url)]
+        chains = [visit.chain for visit in ours if visit.chain]
+        if not chains or any(map(self.is_signed_in, chains)):
+            return None
+        if self.was_refused:
+            return "the form was not accepted"
+        is_walled = any(visit.verdict == verdict_for("login") for visit in ours)
+        if is_walled or any(chain.response.status == 401 for chain in chains):
+            return "links ask for a login, and no page offers to sign out"
+        if any(
+            chain.has_trait(Trait.SIGN_IN) and self.scope.is_internal(chain.end) for chain in chains
+        ):
+            return "the pages offer to sign in, and none to sign out"
+        if was_signed_in and not all(is_trouble(chain.response) for chain in chains):
+            return "the last complete run saw a way to sign out, and this one did not"
+        return None
+
+
+def held_back(visits: Iterable[Visit]) -> list[str]:
+    """Return the actions that the user might vouch for, which no way to sign out is."""
+    action = verdict_for("action")
+    urls = {visit.chain.end for visit in visits if visit.chain and visit.verdict == action}
+    return sorted(url for url in urls if not any(map(says_sign_out, names_in(url))))
+
+
+# == Crawl =========================================================================================
+
+# One thread owns all the state of a crawl, and workers only answer jobs. The Crawler takes each URL
+# from a link to a Chain and a verdict, and takes the links of the pages that it may follow. What it
+# returns is plain data, from which the later sections make the report.
+
+UNREACHABLE = "dns", "connect", "timeout", "host-down"
+SETTLING_TIME = 1.0  # Seconds for which a verdict is kept from the watcher, as an outage may show.
+
+
+class Crawl(NamedTuple):
+    """All that a crawl found out."""
+
+    setup: Setup
+    scope: Scope
+    visits: Mapping[str, Visit]  # By URL.
+    links: Mapping[str, int]  # The depth of every link that was taken, fragment and all.
+    pages: Mapping[str, Page]  # Those whose links were taken.
+    page_depths: Mapping[str, int]
+    families_left: Mapping[str, list[str]]  # The URLs of each that were not requested.
+    stand_ins: Mapping[str, Chain | None]  # By site.
+    unprobed_sites: Sequence[str]
+    missing_sitemaps: Sequence[str]
+    is_signed_in: bool  # A page still offered a way to sign out at the end.
+    is_offline: bool
+    stopped: str | None  # Why it ended early.
+    login_failure: str | None
+    robots_failure: str | None
+    began: float
+
+
+class Crawler:
+    def __init__(self, setup: Setup, answers: Answers) -> None:
+        self.setup = setup
+        self.options = setup.options
+        self.answers = answers
+        self.scope = Scope(setup)
+        self.navigator = Navigator(self.scope, answers)
+        self.stand_ins = StandIns(self.navigator)
+        self.families = Families(self.scope)
+        self.login = Login(self.navigator)
+        self.visits: dict[str, Visit] = {}
+        self.frontier: deque[Visit] = deque()
+        self.waiting: dict[str, list[Visit]] = {}  # For the answer with each key.
+        self.too_deep: dict[Visit, None] = {}  # They wait until no shorter route can turn up.
+        self.unannounced: deque[tuple[float, Visit]] = deque()
+        self.pages: dict[str, Page] = {}
+        self.page_depths: dict[str, int] = {}
+        # The least depth of each link, on internal pages and on external ones.
+        self.inside_links: dict[str, int] = {}
+        self.outside_links: dict[str, int] = {}
+        self.missing_sitemaps: list[str] = []
+        self.is_offline = False
+
+    # The phases
+
+    def run(self, was_signed_in: bool) -> Crawl:
+        stopped = login_failure = None
+        login_url = self.setup.access.login_url
+        try:
+            if login_url:
+                self.login.sign_in(login_url)
+            self.run_phases()
+        except Stopped as stop:
+            stopped = str(stop)
+        except CannotSignIn as cause:
+            login_failure = f"cannot sign in at {(login_url or '').partition('?')[0]}: {cause}"
+        if self.answers.overflowed and not stopped:
+            stopped = f"stopped at {self.options.max_urls:,} URLs, the --max-urls"
+        if self.options.has_session and not login_failure:
+            login_failure = self.login.failure(self.visits.values(), was_signed_in)
+        self.skip_nofollow()
+        for link, depth in self.outside_links.items():
+            self.inside_links[link] = min(depth, self.inside_links.get(link, FAR))
+        return Crawl(
+            setup=self.setup,
+            scope=self.scope,
+            visits=self.visits,
+            links=self.inside_links,
+            pages=self.pages,
+            page_depths=self.page_depths,
+            families_left=self.families.left(),
+            stand_ins=self.stand_ins.by_site,
+            unprobed_sites=self.stand_ins.unprobed,
+            missing_sitemaps=self.missing_sitemaps,
+            is_signed_in=bool(self.login.last_look),
+            is_offline=self.is_offline,
+            stopped=stopped,
+            login_failure=login_failure,
+            robots_failure=self.navigator.robots_failure,
+            began=self.answers.began,
+        )
+
+    def run_phases(self) -> None:
+        self.open_starts()
+        if self.options.sitemap:
+            self.find_sitemaps()
+        self.crawl()
+        self.answers.scheduler.doubt_last_pages()
+        self.crawl()
+        for visit in list(self.stand_ins.in_folders(self.visits.values())):
+            visit.verdict = verdict_for("soft-404")
+        self.confirm_network()
+        if self.options.has_session:
+            self.login.look_again(self.visits.values())
+
+    def open_starts(self) -> None:
+        """The start URLs decide what is internal, so all are opened before any link is taken."""
+        scope, start_urls, files = self.scope, self.setup.start_urls, self.setup.start_files
+        chosen = {file for file in files if scope.is_within(file) and not scope.is_excluded(file)}
+        chosen.update(self.setup.tree.targets.keys() & files)
+        if files and not (chosen or start_urls):
+            raise UsageError("nothing to check: every file is excluded")
+        for link in start_urls:
+            self.inside_links[link] = 0
+            self.add(link, 0, Role.START)
+        self.advance(self.open_start)
+        self.probe_early()
+        while self.frontier or not self.answers.pending.isdisjoint(self.waiting):
+            self.work(self.open_start)
+        self.waiting.clear()
+        self.frontier += self.visits.values()
+        for link in files:
+            self.add(link, 0, Role.START if link in chosen else Role.FROM_INSIDE)
+
+    def probe_early(self) -> None:
+        """Save a round trip by probing beside the start page, unless that may renew a login."""
+        start_urls = self.setup.start_urls
+        if len(start_urls) == 1 and not self.setup.access.sends_credentials(start_urls[0]):
+            with contextlib.suppress(Pending):
+                self.stand_ins.probe(directory_of(start_urls[0].partition("#")[0]))
+
+    def find_sitemaps(self) -> None:
+        """A site names its sitemaps in robots.txt, or else may have one at the usual address."""
+        navigator = self.navigator
+        guesses = [top + "sitemap.xml" for top in self.setup.tree.directories]
+        origins = set(map(origin_of, self.scope.start_directories.values()))
+        for origin, chain in navigator.wait_for(origins, navigator.follow_robots).items():
+            if chain.response.page and chain.response.page.links:
+                self.expand(chain.end, chain.response.page, 0)
+            else:
+                guesses.append(origin + "/sitemap.xml")
+        follow = functools.partial(navigator.follow_own, job_for=lambda url: Job(url, READ_SITEMAP))
+        for url, chain in navigator.wait_for(guesses, follow).items():
+            page = chain.response.page
+            if is_trouble(chain.response) or (page and page.kind in SITEMAP_KINDS):
+                self.add(url, 0, Role.SITEMAP)
+            else:
+                self.missing_sitemaps.append(url)
+
+    def crawl(self) -> None:
+        while True:
+            if not (self.frontier or self.answers.pending_pages):
+                self.begin_round()
+            if not (self.frontier or self.answers.is_busy):
+                return
+            self.work(self.visit)
+
+    def begin_round(self) -> None:
+        """With all pages in, see what the families allow, and at last go past --depth."""
+        while not self.frontier and (links := self.families.next_round(self.visits)):
+            for link, depth in links:
+                self.add_links([link], depth, self.scope.is_internal(link))
+        if not self.frontier:
+            self.frontier += self.too_deep
+            self.too_deep.clear()
+
+    def confirm_network(self) -> None:
+        """We are offline if three or more other hosts were tried, and not one was reached.
+
+        Answers from the cache show nothing either way, so a few of those are asked for anew.
+        """
+        outside = [
+            visit.chain
+            for visit in self.visits.values()
+            if visit.chain and not self.scope.is_internal(visit.chain.end)
+        ]
+        asked = [c for c in outside if is_trouble(c.response) or c.response.status]
+        fresh = [chain for chain in asked if not chain.response.cached]
+        if len({endpoint_of(chain.end)[0] for chain in fresh}) < 3 or any(
+            map(self.reached_out, fresh)
+        ):
+            return
+        cached = {site_of(chain.end): chain.end for chain in asked if chain.response.cached}
+        follow = functools.partial(self.navigator.follow_test, "network")
+        tests = self.navigator.wait_for(list(cached.values())[:3], follow)
+        self.is_offline = not any(map(self.reached_out, tests.values()))
+
+    def reached_out(self, chain: Chain) -> bool:
+        was_sent_on = not chain.cached and not all(
+            self.scope.is_internal(r.url) for r in chain.redirects[:-1]
+        )
+        return was_sent_on or chain.response.error not in UNREACHABLE
+
+    def skip_nofollow(self) -> None:
+        """Give a verdict to the links that only pages marked nofollow have."""
+        for url, depths in self.families.held.items():
+            self.inside_links.update(depths)
+            if url not in self.visits and url not in self.families.offered:
+                reason = self.scope.skip_reason(url) or "nofollow"
+                visit = self.visits[url] = Visit(url)
+                visit.depth = min(depths.values())
+                visit.chain = Chain(url, Response(error=reason))
+                visit.verdict = verdict_for(reason)
+
+    # The loop
+
+    def work(self, step: Callable[[Visit], None]) -> None:
+        """Advance some visits, make the requests that are due, and take the answers."""
+        self.advance(step)
+        has_next_round = self.families.unweighed and not self.answers.pending_pages
+        self.answers.exchange(
+            may_wait=self.answers.is_busy and not (self.frontier or has_next_round)
+        )
+        for key in drained(self.answers.arrived):
+            self.frontier += self.waiting.get(key, ())
+            # Reading this body later may fail, and then those who did not need it must hear too.
+            if self.answers.responses.get(key, Response()).covers == READ_TEXT:
+                self.waiting.pop(key, None)
+        if urls := self.answers.take_retractions():
+            self.revisit(urls)
+        while self.unannounced and self.unannounced[0][0] < time.monotonic() - SETTLING_TIME:
+            self.announce(self.unannounced.popleft()[1])
+
+    def advance(self, step: Callable[[Visit], None]) -> None:
+        """Take only so many visits at a time that the workers stay fed and Ctrl-C is heard."""
+        for visit in itertools.islice(drained(self.frontier), 256):
+            try:
+                step(visit)
+            except Pending as pending:
+                self.waiting.setdefault(pending.key, []).append(visit)
+
+    def revisit(self, urls: set[str]) -> None:
+        """Start again on each link that has passed through one of these URLs."""
+        for visit in self.visits.values():
+            chain = visit.chain
+            if chain and not urls.isdisjoint(
+                [visit.url, chain.end, *(r.url for r in chain.redirects)]
+            ):
+                self.pages.pop(chain.end, None)
+                self.page_depths.pop(chain.end, None)
+                self.families.forget(chain.end)
+                visit.chain = visit.verdict = None
+                self.enqueue(visit)
+
+    # From a page to visits
+
+    def expand(self, url: str, page: Page, depth: int) -> None:
+        """Take the links of a page."""
+        if url not in self.pages and self.answers.log.isEnabledFor(logging.INFO):
+            self.answers.log.info("read %s (depth %d)", self.setup.display.link(url), depth)
+        self.pages[url] = page
+        self.page_depths[url] = depth
+        if page.kind in (*SITEMAP_KINDS, "text"):
+            for link in filter(None, page.links):
+                self.add_links([link], 0, from_inside=True)
+                self.add(link, 0, Role.IN_SITEMAP if page.kind == "urlset" else Role.SITEMAP)
+            return
+        links = self.families.take_page(url, page, depth)
+        self.add_links(links, depth + 1, self.scope.is_internal(url))
+        for loaded, role in (page.sheets, Role.SHEET), (page.assets, Role.ASSET):
+            for link in loaded:
+                if link.partition("#")[0] in self.visits:
+                    self.add(link, depth + 1, role)
+
+    def add_links(self, links: Iterable[str], depth: int, from_inside: bool) -> None:
+        depths = self.inside_links if from_inside else self.outside_links
+        role = Role.FROM_INSIDE if from_inside else None
+        for link in links:
+            if depth < depths.get(link, FAR) and link:
+                depths[link] = depth
+                self.add(link, depth, role)
+
+    def add(self, link: str, depth: int, role: str | None) -> None:
+        url, _, fragment = link.partition("#")
+        visit = self.visits.get(url) or self.visits.setdefault(url, Visit(url))
+        roles = visit.roles
+        if role and role not in roles:
+            roles = with_role(roles, role)
+        if fragment and Role.ANCHORED not in roles and needs_target(fragment):
+            roles = with_role(roles, Role.ANCHORED)
+        if depth < visit.depth or roles is not visit.roles:
+            visit.depth = min(depth, visit.depth)
+            visit.roles = roles
+            self.enqueue(visit)
+
+    def enqueue(self, visit: Visit) -> None:
+        if visit.depth > self.scope.deepest and Role.SHEET not in visit.roles:
+            self.too_deep[visit] = None
+        elif not visit.is_queued:
+            visit.is_queued = True
+            self.frontier.append(visit)
+
+    # From a visit to a verdict
+
+    def open_start(self, visit: Visit) -> None:
+        """Make internal the site that a start URL leads to. Its page waits for the other starts."""
+        chain = self.follow(visit)
+        verdict = judge(visit.url, chain, self.scope)
+        if verdict.verdict != "skipped" and verdict.reason != "login" and is_web(chain.end):
+            self.scope.adopt_site(chain.end)
+        if self.setup.access.cookies.header_for(chain.end):
+            self.setup.access.cookies.renew(chain.cookies)
+        if chain.response.page:
+            # Its links to itself must not lose the cookies that led to it.
+            self.answers.responses.setdefault(chain.end, chain.response)
+        if chain.has_trait(Trait.NOFOLLOW):
+            self.families.nofollow_sites.add(site_of(chain.end))
+        if verdict is not OK:
+            self.record(visit, chain, verdict)
+
+    def visit(self, visit: Visit) -> None:
+        """Judge a visit, and go on from its page."""
+        chain = self.follow(visit)
+        verdict = self.judge(visit, chain)
+        if chain.cached and self.must_be_fresh(visit, chain, verdict):
+            self.answers.invalidate(chain.cached)
+            self.frontier.append(visit)
+            return
+        visit.is_queued = False
+        self.record(visit, chain, verdict)
+        page = chain.response.page
+        if verdict is not OK or not page:
+            return
+        if visit.depth < self.page_depths.get(chain.end, FAR) and self.expands(
+            visit, chain.end, page.kind
+        ):
+            self.expand(chain.end, page, visit.depth)
+        if page.refresh and self.needs_anchors(visit, chain.end):  # They are on the next page.
+            self.add(page.refresh, visit.depth + 1, Role.ANCHORED)
+
+    def follow(self, visit: Visit) -> Chain:
+        plan = functools.partial(self.plan_hop, visit)
+        return self.navigator.follow(visit.url, plan, once=self.options.no_redirects)
+
+    def plan_hop(self, visit: Visit, url: str, redirects: Sequence[Redirect]) -> Job | str:
+        """The gate that every hop of every link passes. Return its job, or why it is skipped."""
+        scope, is_start = self.scope, Role.START in visit.roles
+        if is_start:
+            reason = scope.skip_reason_after_start(url) if redirects else None
+        else:
+            reason = scope.skip_reason(url, is_link=Role.SITEMAP not in visit.roles)
+        if reason:
+            return reason
+        if not is_web(url):
+            return Job(url, self.read_level(visit, url))
+        internal, may_read = scope.is_internal(url), self.robots_allow(visit, url)
+        if not may_read and (internal or Role.FROM_INSIDE not in visit.roles):
+            return "robots"
+        read = self.read_level(visit, url) if may_read else READ_NOTHING
+        survey = is_start or (internal and self.stand_ins.of_site(url) is not None)
+        read = max(read, READ_PAGE) if survey else read
+        save = bool(self.setup.mirror) and (is_start or (internal and scope.is_within(url)))
+        if self.options.method == "head":
+            peek = not read or is_opaque_file(url)
+        else:
+            peek = internal and is_opaque_file(url)
+        return Job(
+            url,
+            read,
+            survey=survey,
+            wants_words=is_member(url, visit.depth) and scope.follows(url, visit.depth),
+            peek=peek and not (save or is_start or read > READ_PAGE),
+            save=save,
+            is_start=is_start,
+        )
+
+    def read_level(self, visit: Visit, url: str) -> int:
+        if Role.START in visit.roles or Role.SITEMAP in visit.roles:
+            return READ_SITEMAP
+        is_wanted = self.wants_links(visit, url, "css") or self.needs_anchors(visit, url)
+        return READ_PAGE if is_wanted and not is_trap(url) else READ_NOTHING
+
+    def wants_links(self, visit: Visit, url: str, kind: str | None) -> bool:
+        """Say whether the links at a URL are to be checked, if it has a document of this kind."""
+        roles = visit.roles
+        if kind in SITEMAP_KINDS or Role.START in roles:
+            return Role.START in roles or Role.SITEMAP in roles
+        return (
+            self.scope.follows(url, visit.depth)
+            or (Role.IN_SITEMAP in roles and self.scope.is_within(url))
+            or (Role.SHEET in roles and kind == "css")
+        )
+
+    def expands(self, visit: Visit, url: str, kind: str | None) -> bool:
+        return self.wants_links(visit, url, kind) and self.robots_allow(visit, url)
+
+    def needs_anchors(self, visit: Visit, url: str) -> bool:
+        return Role.ANCHORED in visit.roles and self.scope.checks_anchors(url)
+
+    def robots_allow(self, visit: Visit, url: str) -> bool:
+        """A start URL is always allowed, but waits to learn the Crawl-delay."""
+        if not self.scope.obeys_robots(url, Role.IN_SITEMAP in visit.roles):
+            return True
+        return self.navigator.robots_for(url).allows(url) or Role.START in visit.roles
+
+    def judge(self, visit: Visit, chain: Chain) -> Verdict:
+        verdict, end = judge(visit.url, chain, self.scope), chain.end
+        if verdict is not OK or not chain.response.is_page:
+            return verdict
+        if is_trap(end) and Role.START not in visit.roles and self.expands(visit, end, None):
+            return verdict_for("trap")
+        return (
+            self.stand_ins.judge(visit, chain)
+            if is_web(end) and self.scope.is_internal(end)
+            else OK
+        )
+
+    def must_be_fresh(self, visit: Visit, chain: Chain, verdict: Verdict) -> bool:
+        """No problem, missing anchor or patch may rest on what only an earlier run was told."""
+        if verdict is not OK:
+            return verdict.verdict != "skipped"
+        minds_moves = self.options.fail_on == "redirect" or format_of(self.options) == "patch"
+        return self.needs_anchors(visit, chain.end) or (minds_moves and bool(moved_to(chain)))
+
+    def record(self, visit: Visit, chain: Chain, verdict: Verdict) -> None:
+        is_wanted = verdict.verdict == "broken" or self.answers.watcher.wants_sound_links
+        if is_wanted and verdict != visit.verdict:
+            self.unannounced.append((time.monotonic(), visit))
+        visit.chain = chain
+        visit.verdict = verdict
+
+    def announce(self, visit: Visit) -> None:
+        """Tell the watcher of a verdict, unless the rest of the crawl could still change it."""
+        chain, verdict = visit.chain, visit.verdict
+        if not (chain and verdict):
+            return
+        status = chain.response.status
+        if verdict is OK:
+            is_final = is_web(visit.url) and not (
+                chain.redirects or self.stand_ins.may_be_in_folder(chain)
+            )
+        else:
+            is_final = verdict.verdict == "broken" and status not in (None, 406)
+            is_final = is_final and not is_example(visit.url, chain.response)
+        if is_final:
+            url, label = self.setup.display.link(visit.url), label_for(verdict.reason, status)
+            self.answers.watcher.found(url, verdict.verdict, label)
+
+
+# == Anchors =======================================================================================
+
+# A link's fragment needs a target on the page that it leads to. What counts as one depends on who
+# turns the document into a page: a browser, GitHub, or a site generator.
+
+
+def letters_and_breaks(name: str, separators: str) -> tuple[str, set[int]]:
+    """Return a name's letters and digits, and after how many of them each separator stands."""
+    words = compiled(separators).split(unicodedata.normalize("NFKD", name.lower()))
+    bare = ["".join(filter(str.isalnum, word)) for word in words]
+    letters = "".join(bare)
+    return letters, set(itertools.accumulate(map(len, bare))) - {0, len(letters)}
+
+
+def slug_variants(anchor: str) -> set[str]:
+    """Return what generators make of a heading, apart from how they treat its punctuation."""
+    unaccented = unicodedata.normalize("NFKD", anchor)
+    variants = {anchor, *(each.encode("ascii", "ignore").decode() for each in (anchor, unaccented))}
+    variants |= {each.replace("--", "-and-") for each in variants}
+    return variants | {each.lstrip("0123456789-") for each in variants}
+
+
+@functools.lru_cache(maxsize=256)
+def slug_index(anchors: frozenset[str]) -> dict[str, list[set[int]]]:
+    index = defaultdict(list)
+    for anchor in anchors:
+        for variant in slug_variants(anchor):
+            letters, breaks = letters_and_breaks(variant, "[- ]")
+            index[letters].append(breaks)
+    return index
+
+
+def has_slug(anchors: frozenset[str], name: str) -> bool:
+    """Say whether some slug style makes this name. All of them keep a heading's words apart."""
+    index = slug_index(anchors)
+    if "" in index and compiled(r"(?:id|section)?[-_]?\d*").fullmatch(name):
+        return True  # A heading with no letters left gets a number.
+    letters, breaks = letters_and_breaks(name, r"[-_.:/ ]")
+    return any(needed <= breaks for needed in index.get(letters, ()))
+
+
+def may_transliterate(anchor: str, name: str) -> bool:
+    """Say whether a name could be an anchor with its other letters spelled out in ASCII ones."""
+    letters = [letter for letter in anchor.lower() if letter.isalnum()]
+    plain = [letter for letter in letters if letter.isascii()]
+    spelled = [letter for letter in name.lower() if letter.isalnum()]
+    others, spare = len(letters) - len(plain), len(spelled) - len(plain)
+    rest = iter(spelled)
+    # A soft sign becomes nothing, and a Chinese character up to six letters.
+    return (
+        name.isascii() and 0 < 0.8 * others <= spare <= 6 * others and all(c in rest for c in plain)
+    )
+
+
+def lacks_anchor(page: Page, fragment: str) -> bool:
+    if page.kind not in ("html", *MARKDOWN_KINDS):
+        return False
+    name = fragment.partition(":~:")[0]
+    spellings = {name, unquote(name)}
+    if not needs_target(fragment) or not page.anchors.isdisjoint(spellings):
+        return False
+    if page.kind == "html":  # In a listing of source code, a script marks a range of lines.
+        is_range = compiled(r"L?\d+-L?\d+").fullmatch(name)
+        return not (is_range and page.anchors.issuperset(name.split("-")))
+    if re.fullmatch(r"readme|L\d+(C\d+)?(-L\d+(C\d+)?)?", name):  # GitHub adds these.
+        return False
+    if page.kind != "notebook" and Trait.SOURCE not in page.traits:
+        spellings |= {s.lower() for s in spellings} | {unquote(name).removeprefix("user-content-")}
+        return page.anchors.isdisjoint(spellings)  # GitHub ignores case here.
+    is_automatic = re.match(r"_top$|(?:user-content-)?(?:fn|footnote)(?:ref)?[-:\d]", name)
+    return not (is_automatic or has_slug(page.anchors, unquote(name)))
+
+
+def anchor_page(crawl: Crawl, link: str) -> Page | None:
+    """Return the page that must define a link's fragment, if it is to be checked and was read.
+
+    That is the last of any stubs that refresh to another page.
+    """
+    url, _, fragment = link.partition("#")
+    for _hop in range(crawl.setup.options.max_redirects + 1):
+        visit = crawl.visits.get(url)
+        chain = visit.chain if visit and visit.verdict is OK else None
+        if not chain or chain.fragment is not None or not crawl.scope.checks_anchors(chain.end):
+            return None
+        page = chain.response.page
+        if not (page and page.refresh and page.refresh != url and lacks_anchor(page, fragment)):
+            return page
+        url = page.refresh  # With a fragment of its own it is no visit, and nothing is checked.
+    return None
+
+
+def missing_anchors(crawl: Crawl) -> Iterator[tuple[str, Verdict]]:
+    for link in crawl.links:
+        url, _, fragment = link.partition("#")
+        if not fragment or (url in crawl.pages and fragment in crawl.pages[url].anchors):
+            continue
+        page = anchor_page(crawl, link)
+        if page and lacks_anchor(page, fragment):
+            reason = "excluded" if crawl.scope.is_excluded(link) else anchor_reason(page, fragment)
+            yield link, verdict_for(reason)
+
+
+def anchor_reason(page: Page, fragment: str) -> str:
+    """An anchor that a page lacks may yet be made by a generator or a script."""
+    if Trait.DRAWN in page.traits:
+        return "script"
+    if Trait.SOURCE not in page.traits:
+        return "anchor"
+    name = unquote(fragment)
+    is_open = Trait.DYNAMIC in page.traits or page.kind == "html"
+    return (
+        "unbuilt" if is_open or any(may_transliterate(a, name) for a in page.anchors) else "anchor"
+    )
+
+
+# == Results =======================================================================================
+
+
+class Places:
+    """Finds where links occur. Each call of `prepare` is one pass over all the pages."""
+
+    def __init__(self, crawl: Crawl) -> None:
+        self.crawl = crawl
+        self.display = crawl.setup.display
+        self.found: dict[str, list[Source]] = {}
+        self.fragments: dict[Source, str] = {}  # Those of the occurrences found that have one.
+
+    def of(self, link: str) -> list[Source]:
+        if link not in self.found:
+            self.prepare([link, *self.crawl.visits])
+        return self.found[link]
+
+    def prepare(self, links: Iterable[str]) -> None:
+        """A URL has the occurrences with any fragment, and an anchor only its own."""
+        wanted: dict[str, list[Source]] = {link: [] for link in links if link not in self.found}
+        owners: dict[str, list[list[Source]]] = {}
+        for link in self.crawl.links if wanted else ():
+            url = link.partition("#")[0]
+            if url in wanted or link in wanted:
+                owners[link] = [wanted[key] for key in {link, url} if key in wanted]
+        for url, page in self.crawl.pages.items() if owners else ():
+            used = page.links
+            hits = list(itertools.compress(range(len(used)), map(owners.get, used)))
+            for n, source in zip(hits, self.on_page(url, hits)):
+                for sources in owners[used[n]]:
+                    sources.append(source)
+                if "#" in used[n]:
+                    self.fragments[source] = used[n][used[n].find("#") :]
+        self.found.update((link, sorted(sources)) for link, sources in wanted.items())
+
+    def on_page(self, url: str, occurrences: Sequence[int]) -> Iterator[Source]:
+        sources = sources_on(self.crawl.pages[url], self.display.page(url), occurrences)
+        return map(self.display.source, sources)
+
+
 class Result(NamedTuple):
-    """The verdict on one link, with the fields of the JSON report. Later steps make new ones."""
+    """The verdict on one link, with the fields of the JSON report."""
 
     link: str  # As the crawl spells it.
     url: str  # As it is shown.
     verdict: str
     reason: str | None
     status: int | None
-    detail: str | None
-    redirects: Sequence[Redirect]
-    moved_to: str | None  # The address to use instead, after a permanent redirect.
     internal: bool
-    start: bool
     depth: int
     fails: bool
-    locate: Callable[[str], list[Source]]
-    own_sources: list[Source] | None = None  # Where only some of the occurrences are at fault.
+    places: Places
+    detail: str | None = None
+    redirects: Sequence[Redirect] = ()
+    moved_to: str | None = None  # The address to use instead, after a permanent redirect.
+    start: bool = False  # The user named it.
+    flag: Flag | None = None
+    own_sources: list[Source] | None = None  # Where only some of the occurrences are meant.
     hint: str | None = None
     fix: str | None = None  # The link that a patch would put in its place.
     new: bool | None = None
@@ -7387,7 +8885,7 @@ class Result(NamedTuple):
 
     @property
     def sources(self) -> list[Source]:
-        return self.locate(self.link) if self.own_sources is None else self.own_sources
+        return self.places.of(self.link) if self.own_sources is None else self.own_sources
 
     @property
     def is_problem(self) -> bool:
@@ -7399,77 +8897,13 @@ class Result(NamedTuple):
         return self.fails or self.is_problem
 
     @property
+    def is_as_written(self) -> bool:
+        """Whether `link` is an address that could not be made absolute."""
+        return self.flag is not None and self.flag not in RESOLVED_FLAGS
+
+    @property
     def label(self) -> str:
-        """The status, or the reason where a status is missing or would look better than it is."""
-        status = self.status or 0
-        is_telling = self.reason is None or (status >= 400 and self.reason in TOLD_BY_STATUS)
-        return str(status if is_telling else self.reason)
-
-    def judged(self, verdict: str, reason: str, fail_on: str) -> Result:
-        """Return this result with another verdict."""
-        failing = fails(verdict, self.status, False, fail_on)
-        return self._replace(verdict=verdict, reason=reason, fails=failing, moved_to=None)
-
-
-TOLD_BY_STATUS = "status", "refused", "rate-limit"
-
-
-@functools.cache
-def verdict_for(reason: str) -> Verdict:
-    return Verdict(REASONS[reason].verdict, reason)
-
-
-def judge(link: str, chain: Chain, scope: Scope) -> Verdict:
-    """Judge a link by its last answer."""
-    response = chain.response
-    status, error = response.status or 0, response.error
-    is_fault = error not in (None, "redirect-loop") and is_trouble(response)
-    if chain.redirects and status < 404 and not is_fault and ends_at_sign_in(link, chain):
-        return verdict_for("login")
-    is_rejected = status >= 400 or error == "refused"
-    if is_rejected and scope.access.options_for(origin_of(chain.end)).accepts(status):
-        return OK
-    if error:
-        return verdict_for(error)
-    if status < 400:
-        return OK
-    if status == 429 or (status == 503 and response.retry_after):
-        return verdict_for("rate-limit")
-    if status == 401 and signs_in(chain.end):
-        return verdict_for("login")
-    if status in (401, 403, 999) and not scope.is_internal(chain.end):
-        return verdict_for("refused")
-    return verdict_for("status")
-
-
-def judge_against_probe(visit: Visit, chain: Chain, probe: Chain, probe_name: str) -> Verdict:
-    """Judge a page on a site that gives a page for any name."""
-    page, stand_in = chain.response.page, probe.response.page
-    if not (page and stand_in) or set(page.fingerprints).isdisjoint(stand_in.fingerprints):
-        return OK
-    is_redirected = probe_name not in probe.end.partition("?")[0]
-    if is_redirected and page_name(visit.url) == page_name(chain.end):  # It is that page's address.
-        return OK
-    address = probe.end.partition("?")[0] if is_redirected else ""
-    is_error = Trait.ERROR in stand_in.traits or compiled(SAYS_ERROR).search(path_of(address))
-    is_home = Role.START in visit.roles or not page_name(visit.url)
-    if is_error or (not is_home and (Role.ASSET in visit.roles or is_asset(visit.url))):
-        return Verdict("broken", "soft-404")
-    return OK if is_home else verdict_for("soft-404")
-
-
-def page_name(url: str) -> str:
-    """Return a path without the parts in which the addresses of one page differ."""
-    return compiled(r"(?:/index)?\.(?:html?|php)$|/$").sub("", path_of(url).partition("?")[0])
-
-
-def moved_to(chain: Chain) -> str | None:
-    """Return where the permanent redirects at the head of a chain lead."""
-    if not chain.redirects:
-        return chain.response.location if chain.response.status in (301, 308) else None
-    permanent = list(itertools.takewhile(lambda hop: hop.status in (301, 308), chain.redirects))
-    fragment = f"#{chain.fragment}" if chain.fragment and permanent == chain.redirects else ""
-    return permanent[-1].url + fragment if permanent else None
+        return label_for(self.reason, self.status)
 
 
 def fails(verdict: str, status: int | None, has_moved: bool, level: str) -> bool:
@@ -7484,863 +8918,377 @@ def fails(verdict: str, status: int | None, has_moved: bool, level: str) -> bool
     return FAIL_LEVELS.index(level) >= FAIL_LEVELS.index(threshold)
 
 
-def needs_target(fragment: str) -> bool:
-    name = fragment.partition(":~:")[0]
-    return name[:1] not in "/!" and name.lower() != "top"
+FLAG_RESPONSES = {
+    Flag.MALFORMED: Response(error="bad-url"),
+    Flag.UNROOTED: Response(error="ignored"),
+    Flag.OUTSIDE: Response(404, error="status", detail="outside the repository or the site"),
+    Flag.FOLDER: Response(200),
+    Flag.TEMPLATE: Response(error="template"),
+    Flag.UNBUILT: Response(error="unbuilt"),
+    Flag.LOST: Response(404, error="status", detail=Flag.LOST.value),
+    Flag.MIXED: Response(error="mixed-content", detail=Flag.MIXED.value),
+    Flag.EXCUSED: Response(error="excused"),
+    Flag.UNCHANGED: Response(error="unchanged"),
+}
+SEVERITY = {"skipped": 0, "ok": 1, "unverified": 2, "broken": 3}
 
 
-def letters_and_breaks(name: str, separators: str) -> tuple[str, set[int]]:
-    """Return a name's letters and digits, and after how many of them each separator stands."""
-    words = compiled(separators).split(unicodedata.normalize("NFKD", name.lower()))
-    bare = ["".join(filter(str.isalnum, word)) for word in words]
-    letters = "".join(bare)
-    return letters, set(itertools.accumulate(map(len, bare))) - {0, len(letters)}
+class Judge:
+    """Makes a crawl's results: one for each URL, each missing anchor and each family left."""
 
+    def __init__(self, crawl: Crawl) -> None:
+        self.crawl = crawl
+        self.scope = crawl.scope
+        self.options = crawl.setup.options
+        self.tree = crawl.setup.tree
+        self.display = crawl.setup.display
+        self.places = Places(crawl)
 
-@functools.lru_cache(maxsize=256)
-def slug_index(anchors: frozenset[str]) -> dict[str, list[set[int]]]:
-    index = defaultdict(list)
-    for letters, breaks in (letters_and_breaks(anchor, "[- ]") for anchor in anchors):
-        index[letters].append(breaks)
-    return index
-
-
-def has_slug(anchors: frozenset[str], name: str) -> bool:
-    """Every generator keeps a heading's letters and separates its words. Punctuation varies."""
-    letters, breaks = letters_and_breaks(name, r"[-_.:/ ]")
-    return any(needed <= breaks for needed in slug_index(anchors).get(letters, ()))
-
-
-def lacks_anchor(page: Page, fragment: str) -> bool:
-    if page.kind not in ("html", *MARKDOWN_KINDS) and not page.kind.endswith(" source"):
-        return False
-    name = fragment.partition(":~:")[0]
-    spellings = {name, unquote(name)}
-    if not needs_target(fragment) or not page.anchors.isdisjoint(spellings):
-        return False
-    if page.kind == "html":  # In a listing of source code, a script marks a range of lines.
-        is_range = compiled(r"L?\d+-L?\d+").fullmatch(name)
-        return not (is_range and page.anchors.issuperset(name.split("-")))
-    if re.fullmatch(r"readme|L\d+(C\d+)?(-L\d+(C\d+)?)?", name):  # GitHub adds these.
-        return False
-    if page.kind in ("markdown", "mdx"):
-        spellings |= {s.lower() for s in spellings} | {unquote(name).removeprefix("user-content-")}
-        return page.anchors.isdisjoint(spellings)  # GitHub ignores case here.
-    is_automatic = re.match(r"_top$|(?:user-content-)?(?:fn|footnote)(?:ref)?[-:\d]", name)
-    return not (is_automatic or has_slug(page.anchors, unquote(name)))
-
-
-def result_of(
-    visit: Visit,
-    link: str,
-    verdict: Verdict,
-    scope: Scope,
-    display: Display,
-    locate: Callable[[str], list[Source]],
-) -> Result:
-    """Make the result for a visit's URL, or for a link to one of its anchors."""
-    chain = visit.chain
-    assert chain
-    status = chain.response.status
-    new_address = moved_to(chain) if verdict is OK else None
-    return Result(
-        link,
-        display.link(link),
-        verdict.verdict,
-        verdict.reason,
-        status,
-        chain.response.detail or None,
-        chain.redirects and [Redirect(code, display.link(url)) for code, url in chain.redirects],
-        new_address and display.link(new_address),
-        scope.is_internal(visit.url),
-        Role.START in visit.roles and link == visit.url,
-        visit.depth,
-        fails(verdict.verdict, status, bool(new_address), scope.options.fail_on),
-        locate,
-    )
-
-
-# == Crawl =========================================================================================
-
-# One thread owns all the state of a run, and workers only answer jobs. The Crawler takes each URL
-# from a link to a Chain and a verdict, and takes the links of the pages that it may follow. The
-# Driver gives it its answers, and leads it through the phases of a run.
-
-
-class Watcher:
-    """Is told how a crawl goes, and can stop it."""
-
-    interrupted = False
-    wants_sound_links = False
-
-    def found(self, result: Result) -> None:
-        """Hear of a link as soon as it is judged. Only the report has its places."""
-
-    def tick(self, done: int, queued: int) -> None:
-        pass
-
-
-class Anchors:
-    """The links with a fragment. One is missing if it is used and its page does not define it."""
-
-    def __init__(self, crawler: Crawler) -> None:
-        self.crawler = crawler
-        self.scope = crawler.scope
-        self.waiting: dict[str, list[str]] = {}  # The links that wait for each URL's page.
-        self.pages: dict[str, Page] = {}  # By the URL that leads there.
-        self.missing: dict[str, tuple[Verdict, Page]] = {}
-        self.forwarded: set[tuple[str, str]] = set()  # Links, and stubs that they have passed.
-
-    def use(self, link: str, visit: Visit) -> None:
-        """Look for a link's fragment on a visit's page, now or when that is known."""
-        fragment = link.partition("#")[2]
-        if page := self.pages.get(visit.url):
-            if link not in self.missing and lacks_anchor(page, fragment):
-                self.miss(link, visit, page)
-        elif needs_target(fragment):
-            self.waiting.setdefault(visit.url, []).append(link)
-            if Role.ANCHORED not in visit.roles:
-                visit.roles = with_role(visit.roles, Role.ANCHORED)
-                if visit.depth < FAR:
-                    self.crawler.enqueue(visit)
-
-    def define(self, visit: Visit, chain: Chain, page: Page) -> None:
-        if chain.fragment is None and self.scope.checks_anchors(chain.end):
-            self.pages[visit.url] = page
-            for link in self.waiting.pop(visit.url, ()):
-                if link.partition("#")[2] not in page.anchors:
-                    self.use(link, visit)
-
-    def miss(self, link: str, visit: Visit, page: Page) -> None:
-        if visit.chain and visit.chain.cached:
-            self.crawler.answers.doubt(visit.chain.cached)
-            del self.pages[visit.url]
-            self.use(link, visit)
-            self.crawler.enqueue(visit)
-        elif page.refresh and (link, visit.url) not in self.forwarded:
-            self.forwarded.add((link, visit.url))
-            if "#" not in page.refresh:  # Else the stub has a fragment of its own.
-                self.crawler.add(page.refresh, visit.depth + 1, Role.FROM_INSIDE)
-                self.use(link, self.crawler.visits[page.refresh])
-        else:
-            reason = "unbuilt" if Trait.DYNAMIC in page.traits else "anchor"
-            verdict = verdict_for("excluded" if self.scope.is_excluded(link) else reason)
-            self.missing[link] = verdict, page
-            self.crawler.announce(self.crawler.visits[link.partition("#")[0]], link, verdict)
-
-
-class Variants:
-    """The links that may lead on without end: those within a family, and those with a query on a
-    page marked nofollow. They are held, with no visit, until another page links there or their
-    family admits them. Those that are left at the end are skipped.
-    """
-
-    def __init__(self, crawler: Crawler) -> None:
-        self.crawler = crawler
-        self.scope = crawler.scope
-        self.held: dict[str, dict[str, int]] = {}  # For each URL, its links and their depths.
-        self.families: dict[str, Family] = {}
-        self.nofollow_sites: set[str] = set()  # Their start pages are marked, as on staging.
-
-    def hold_back(self, url: str, page: Page, depth: int, is_first_sight: bool) -> list[str]:
-        """Return the links of a page that are to be checked in any case."""
-        links = page.links
-        if not (is_web(url) and page.kind == "html"):
-            return links
-        if Trait.NOFOLLOW in page.traits and site_of(url) not in self.nofollow_sites:
-            barred = {link for link in links if "?" in link and self.scope.is_internal(link)}
-            self.hold(barred, depth)
-            links = [link for link in links if link not in barred]
-        if not is_family_member(url):
-            return links
-        if is_first_sight:
-            variants = self.family(url).note_page(url, page.title, set(links))
-        else:  # It was reached by a shorter route, which only makes its links less deep.
-            variants = set(links)
-        self.hold(variants, depth)
-        for link in links:
-            if link in variants and (target := link.partition("#")[0]) in self.held:
-                family = self.family(target)
-                family.offer(target)
-                self.admit(family)
-        return [link for link in links if link not in variants]
-
-    def family(self, url: str) -> Family:
-        name = family_of(url)
-        if name not in self.families:
-            self.families[name] = Family(name, self.scope.options.max_variants)
-        return self.families[name]
-
-    def hold(self, links: Iterable[str], depth: int) -> None:
-        for link in links:
-            url = link.partition("#")[0]
-            if url in self.crawler.visits:
-                self.crawler.add_links([link], depth, self.scope.is_internal(url))
-            else:
-                depths = self.held.setdefault(url, {})
-                depths[link] = min(depth, depths.get(link, FAR))
-
-    def release(self, url: str) -> None:
-        for link, depth in self.held.pop(url, {}).items():
-            self.crawler.add_links([link], depth, self.scope.is_internal(url))
-
-    def admit(self, family: Family) -> None:
-        for url in family.admit():
-            visit = self.crawler.visits.get(url)
-            self.release(url)
-            # No request starts for it now, so it takes no turn.
-            if visit or self.crawler.visits[url] in self.crawler.too_deep:
-                family.under_way.discard(url)
-
-    def readmit(self) -> None:
-        """Look again at the members that were declined. Pages like them may have proved news."""
-        for family in self.families.values():
-            family.waiting += family.declined
-            family.declined = []
-            self.admit(family)
-
-    def skip_held(self) -> None:
-        declined = {url for family in self.families.values() for url in family.declined}
-        offered = {url for family in self.families.values() for url in family.offered}
-        for url, depths in self.held.items():
-            self.crawler.link_depths[True].update(depths)
-            if url in self.crawler.visits:
-                continue
-            visit = self.crawler.visits[url] = Visit(url)
-            visit.depth = min(depths.values())
-            if url in declined or url not in offered:  # Else the run stopped before its turn.
-                why_held = "variant" if url in declined else "nofollow"
-                reason = self.scope.skip_reason(url) or why_held
-                visit.chain, visit.verdict = Chain(url, Response(error=reason)), verdict_for(reason)
-
-    def note_judged(self, url: str) -> None:
-        """Let the next member of its family have its turn."""
-        if self.held:
-            self.release(url)
-        if self.families and (family := self.families.get(family_of(url))):
-            family.under_way.discard(url)
-            self.admit(family)
-
-
-class Crawler:
-    def __init__(
-        self,
-        setup: Setup,
-        answers: Answers,
-        display: Display,
-        watcher: Watcher,
-        log: logging.Logger,
-    ) -> None:
-        self.options = setup.options
-        self.answers = answers
-        self.display = display
-        self.watcher = watcher
-        self.log = log
-        self.scope = Scope(setup)
-        self.navigator = Navigator(setup, self.scope, answers)
-        self.anchors = Anchors(self)
-        self.variants = Variants(self)
-        self.visits: dict[str, Visit] = {}
-        self.todo: deque[Visit] = deque()
-        self.waiting: dict[str, list[Visit]] = {}  # For the answer with each key.
-        self.too_deep: dict[Visit, None] = {}  # They wait until no shorter route can turn up.
-        self.pages: dict[str, Page] = {}  # Those whose links were taken.
-        self.page_depths: dict[str, int] = {}
-        # The least depth of each link, fragment and all, by whether an internal page has it.
-        self.link_depths: dict[bool, dict[str, int]] = {True: {}, False: {}}
-
-    # From a link to a visit
-
-    def add(self, link: str, depth: int, role: str | None) -> None:
-        url, _, fragment = link.partition("#")
-        visit = self.visits.get(url) or self.visits.setdefault(url, Visit(url))
-        if fragment:
-            page = self.anchors.pages.get(url)
-            if not (page and fragment in page.anchors):
-                self.anchors.use(link, visit)
-        if depth < visit.depth or (role and role not in visit.roles):
-            visit.depth = min(depth, visit.depth)
-            visit.roles = with_role(visit.roles, role) if role else visit.roles
-            self.enqueue(visit)
-
-    def enqueue(self, visit: Visit) -> None:
-        if visit.depth > self.scope.deepest and Role.SHEET not in visit.roles:
-            self.too_deep[visit] = None
-        elif not visit.is_queued:
-            visit.is_queued = True
-            self.todo.append(visit)
-
-    def expand(self, url: str, page: Page, depth: int) -> None:
-        """Take the links of a page."""
-        is_first_sight = url not in self.pages
-        if is_first_sight and self.log.isEnabledFor(logging.INFO):
-            self.log.info("read %s (depth %d)", self.display.link(url), depth)
-        self.pages[url] = page
-        self.page_depths[url] = depth
-        if page.kind in (*SITEMAP_KINDS, "text"):
-            for link in page.links:
-                self.link_depths[True][link] = 0
-                self.add(link, 0, Role.FROM_INSIDE)
-                self.add(link, 0, Role.LISTED if page.kind == "urlset" else Role.SITEMAP)
-            return
-        internal = self.scope.is_internal(url)
-        certain = self.variants.hold_back(url, page, depth + 1, is_first_sight)
-        self.add_links(certain, depth + 1, internal)
-        for links, role in (page.sheets, Role.SHEET), (page.assets, Role.ASSET):
-            for link in links:
-                if link.partition("#")[0] in self.visits:
-                    self.add(link, depth + 1, role)
-
-    def add_links(self, links: Iterable[str], depth: int, internal: bool) -> None:
-        depths, role = self.link_depths[internal], Role.FROM_INSIDE if internal else None
-        for link in links:
-            if depth < depths.get(link, FAR):
-                depths[link] = depth
-                self.add(link, depth, role)
-
-    # From a visit to a verdict
-
-    def advance(self, step: Callable[[Visit], None]) -> None:
-        """Take only so many visits at a time that the workers stay fed and Ctrl-C is heard."""
-        for visit in itertools.islice(drained(self.todo), 256):
-            try:
-                step(visit)
-            except Pending as pending:
-                self.waiting.setdefault(pending.key, []).append(visit)
-
-    def take_arrivals(self) -> None:
-        for key, response in self.answers.arrivals():
-            self.todo += self.waiting.get(key, ())
-            # Reading this body later may fail, and then those who did not need it must hear too.
-            if response.covers == READ_TEXT:
-                self.waiting.pop(key, None)
-
-    def open_start(self, visit: Visit) -> None:
-        """Make internal the site that a start URL leads to. Its page waits for the other starts."""
-        chain = self.navigator.follow_link(visit)
-        verdict = judge(visit.url, chain, self.scope)
-        if verdict.verdict != "skipped" and verdict.reason != "login" and is_web(chain.end):
-            self.scope.adopt_site(chain.end)
-        if page := chain.response.page:
-            # Its links to itself must not lose the cookies that led to it.
-            self.answers.responses.setdefault(chain.end, chain.response)
-            if Trait.NOFOLLOW in page.traits:
-                self.variants.nofollow_sites.add(site_of(chain.end))
-        if verdict is not OK:
-            self.record(visit, chain, verdict)
-
-    def visit(self, visit: Visit) -> None:
-        """Judge a visit, and go on from its page."""
-        chain = self.navigator.follow_link(visit)
-        verdict = self.verdict_of(visit, chain)
-        if chain.cached and self.must_be_fresh(chain, verdict):
-            self.answers.doubt(chain.cached)
-            self.todo.append(visit)
-            return
-        visit.is_queued = False
-        self.record(visit, chain, verdict)
-        if verdict is OK and (page := chain.response.page):
-            self.anchors.define(visit, chain, page)
-            if visit.depth < self.page_depths.get(chain.end, FAR) and self.expands(visit, chain):
-                self.expand(chain.end, page, visit.depth)
-        self.variants.note_judged(visit.url)
-
-    def verdict_of(self, visit: Visit, chain: Chain) -> Verdict:
-        verdict, end = judge(visit.url, chain, self.scope), chain.end
-        if verdict is not OK or not chain.response.is_page:
-            return verdict
-        if is_trap(end) and Role.START not in visit.roles and self.expands(visit, chain):
-            return verdict_for("trap")
-        if is_web(end) and self.scope.is_internal(end) and (probe := self.navigator.catch_all(end)):
-            return judge_against_probe(visit, chain, probe, self.navigator.probe_name)
-        return OK
-
-    def must_be_fresh(self, chain: Chain, verdict: Verdict) -> bool:
-        """No problem and no patch may rest on what only an earlier run was told."""
-        if verdict is not OK:
-            return verdict.verdict != "skipped"
-        minds_moves = self.options.fail_on == "redirect" or format_of(self.options) == "patch"
-        return minds_moves and bool(moved_to(chain))
-
-    def record(self, visit: Visit, chain: Chain, verdict: Verdict) -> None:
-        is_news = verdict != visit.verdict
-        visit.chain, visit.verdict = chain, verdict
-        if is_news and (verdict.verdict == "broken" or self.watcher.wants_sound_links):
-            self.announce(visit, visit.url, verdict)
-
-    def announce(self, visit: Visit, link: str, verdict: Verdict) -> None:
-        self.watcher.found(result_of(visit, link, verdict, self.scope, self.display, lambda _: []))
-
-    def expands(self, visit: Visit, chain: Chain) -> bool:
-        """Say whether the links at the end of a chain are to be checked."""
-        kind, roles = chain.response.page and chain.response.page.kind, visit.roles
-        if kind in SITEMAP_KINDS or Role.START in roles:
-            return Role.START in roles or Role.SITEMAP in roles
-        is_wanted = (
-            self.scope.follows(chain.end, visit.depth)
-            or (Role.LISTED in roles and self.scope.is_within(chain.end))
-            or (Role.SHEET in roles and kind == "css")
+    def results(self) -> list[Result]:
+        """If the occurrences of one URL fare differently, the worst speak for it."""
+        worst = {result.url: result for result in self.of_visits()}
+        others = (
+            self.of_anchors(),
+            self.of_flags(),
+            self.of_families(),
+            self.of_padding(dict(worst)),
         )
-        return is_wanted and self.navigator.robots_allow(visit, chain.end)
+        for result in itertools.chain(*others):
+            known = worst.get(result.url)
+            if not known or SEVERITY[result.verdict] > SEVERITY[known.verdict]:
+                worst[result.url] = result
+        results = [worst[url] for url in sorted(worst)]
+        self.places.prepare(r.link for r in results if r.needs_attention and r.own_sources is None)
+        return results
 
+    def result(
+        self, link: str, chain: Chain, verdict: Verdict, depth: int, **fields: Any
+    ) -> Result:
+        status, shown = chain.response.status, self.display.link
+        new_address = moved_to(chain) if verdict is OK else None
+        name, reason = verdict
+        if reason and self.scope.access.options_for(origin_of(chain.end)).accepts(reason):
+            name = "ok"
+        fields.setdefault("internal", self.scope.is_internal(link))
+        return Result(
+            link=link,
+            url=fields.pop("url", None) or shown(link),
+            verdict=name,
+            reason=reason,
+            status=status,
+            depth=depth,
+            fails=fails(name, status, bool(new_address), self.options.fail_on),
+            places=self.places,
+            detail=chain.response.detail or None,
+            redirects=chain.redirects
+            and [Redirect(hop.status, shown(hop.url)) for hop in chain.redirects],
+            moved_to=new_address and shown(new_address),
+            **fields,
+        )
 
-# == Phases ========================================================================================
+    def of_visits(self) -> Iterator[Result]:
+        named = {url.partition("#")[0] for url in self.crawl.setup.start_urls} | set(
+            self.tree.targets
+        )
+        for url, visit in self.crawl.visits.items():
+            if visit.chain and visit.verdict:
+                verdict = self.reconsider(visit, visit.chain, visit.verdict)
+                yield self.result(url, visit.chain, verdict, visit.depth, start=url in named)
 
-TICK = 0.1
-UNREACHABLE = "dns", "connect", "timeout", "host-down"
+    def reconsider(self, visit: Visit, chain: Chain, verdict: Verdict) -> Verdict:
+        """Apply the rules that need to know the whole crawl."""
+        response, url = chain.response, visit.url
+        if verdict is OK:
+            is_ignored = (
+                is_file(url) and Role.START not in visit.roles and self.is_only_here(url, chain.end)
+            )
+            return verdict_for("git-ignored") if is_ignored else OK
+        is_external = not self.scope.is_internal(chain.end)
+        if self.crawl.is_offline and is_external and response.error in UNREACHABLE:
+            return verdict_for("offline")
+        if (
+            verdict.verdict == "broken"
+            and is_external
+            and self.tree.targets
+            and is_example(url, response)
+        ):
+            return verdict_for("example")
+        return verdict_for("script") if response.status == 406 and url in self.controls else verdict
 
+    def is_only_here(self, link: str, file: str) -> bool:
+        """Say whether git ignores a file, but not a page that links to it."""
+        return self.tree.git_ignores(file) and link in self.linked_from_repository
 
-def outside_answers(crawler: Crawler) -> list[tuple[str, Response]]:
-    """Return each external URL that was asked for, with its answer."""
-    keyed = crawler.answers.responses.items()
-    urls = ((key.partition("\n")[0].rpartition(" ")[2], response) for key, response in keyed)
-    return [pair for pair in urls if not crawler.scope.is_internal(pair[0])]
+    @functools.cached_property
+    def linked_from_repository(self) -> set[str]:
+        pages = (page for url, page in self.crawl.pages.items() if not self.tree.git_ignores(url))
+        return {link.partition("#")[0] for page in pages for link in page.links}
 
+    @functools.cached_property
+    def controls(self) -> set[str]:
+        """The links that are a control for a script wherever they occur."""
+        pages = self.crawl.pages.values()
+        controls = {link for page in pages for link in page.controls}
+        for page in pages if controls else ():
+            controls -= controls.intersection(page.links).difference(page.controls)
+        return controls
 
-def seems_offline(outside: list[tuple[str, Response]]) -> bool:
-    """Say whether three or more hosts were tried, and not one was reached."""
-    asked = [(url, response) for url, response in outside if not response.cached]
-    hosts = {endpoint_of(url)[0] for url, _ in asked}
-    return len(hosts) >= 3 and all(response.error in UNREACHABLE for _, response in asked)
+    def of_anchors(self) -> Iterator[Result]:
+        for link, verdict in missing_anchors(self.crawl):
+            chain = self.crawl.visits[link.partition("#")[0]].chain
+            if verdict.verdict == "broken" and link in self.controls:
+                verdict = verdict_for("script")
+            if chain:
+                yield self.result(link, chain, verdict, self.crawl.links[link])
 
+    def of_flags(self) -> Iterator[Result]:
+        sources: dict[tuple[Flag, str], list[Source]] = defaultdict(list)
+        depths: dict[tuple[Flag, str], int] = {}
+        for url, page in self.crawl.pages.items():
+            places = (
+                self.places.on_page(url, [each.occurrence for each in page.flagged])
+                if page.flagged
+                else ()
+            )
+            for (_, flag, link), source in zip(page.flagged, places):
+                sources[flag, link].append(source)
+                depths[flag, link] = min(
+                    self.crawl.page_depths[url] + 1, depths.get((flag, link), FAR)
+                )
+        for (flag, link), depth in depths.items():
+            yield self.of_flag(flag, link, depth, sorted(sources[flag, link]))
 
-def signed_in_page(crawler: Crawler) -> str | None:
-    """Return the nearest internal page that offers a way to sign out."""
-    for visit in sorted(crawler.visits.values(), key=lambda visit: visit.depth):
-        chain = visit.chain
-        if chain and has_trait(chain, Trait.SIGN_OUT) and crawler.scope.is_internal(chain.end):
-            return chain.end
-    return None
+    def of_flag(self, flag: Flag, link: str, depth: int, sources: list[Source]) -> Result:
+        response, is_resolved = FLAG_RESPONSES[flag], flag in RESOLVED_FLAGS
+        is_local = flag not in (Flag.MALFORMED, Flag.MIXED, Flag.UNCHANGED)
+        if self.scope.is_left_out(link) if is_resolved else self.scope.is_address_left_out(link):
+            response = Response(error="excluded")
+        elif is_local and self.options.internal == "ignore":
+            response = Response(error="ignored")
+        if response.status and self.options.accepts(response.status):
+            response = Response(response.status)
+        return self.result(
+            link,
+            Chain(link, response),
+            verdict_for(response.error) if response.error else OK,
+            depth,
+            url=None if is_resolved else self.display.redact(link),
+            internal=is_local or (is_resolved and self.scope.is_internal(link)),
+            flag=flag,
+            own_sources=sources,
+        )
 
+    def of_families(self) -> Iterator[Result]:
+        """A family that was left is placed at the first link to the first of its members left."""
+        left = self.crawl.families_left
+        self.places.prepare(urls[0] for urls in left.values())
+        for family, urls in left.items():
+            detail = f"{counted(len(urls), 'more address', 'more addresses')} not requested"
+            chain = Chain(urls[0], Response(detail=detail))
+            depth, sources = self.crawl.links.get(urls[0], 0), self.places.of(urls[0])[:1]
+            yield self.result(family, chain, verdict_for("variant"), depth, own_sources=sources)
 
-def has_trait(chain: Chain, trait: str) -> bool:
-    return bool(chain.response.page and trait in chain.response.page.traits)
-
-
-class Stopped(Exception):
-    """A signal or --max-time has ended the crawl."""
-
-
-class Driver:
-    """Runs the phases of a crawl, each until nothing waits."""
-
-    def __init__(self, setup: Setup, crawler: Crawler, workers: WorkerPool) -> None:
-        self.setup = setup
-        self.options = setup.options
-        self.crawler = crawler
-        self.workers = workers
-        self.answers = crawler.answers
-        self.navigator = crawler.navigator
-        self.began = self.last_tick = time.monotonic()
-        self.stopped: str | None = None
-        self.missing_sitemaps: list[str] = []
-        self.is_offline = False
-        self.last_look: Chain | None = None  # At a page that offered a way to sign out.
-
-    def run(self) -> None:
-        try:
-            self.open_starts()
-            if self.options.sitemap:
-                self.find_sitemaps()
-            self.crawl()
-            self.confirm_network()
-            self.confirm_login()
-        except Stopped as stop:
-            self.stopped = str(stop)
-        if self.answers.overflowed and not self.stopped:
-            self.stopped = f"stopped at {self.options.max_urls:,} URLs, the --max-urls"
-        self.crawler.variants.skip_held()
-
-    def open_starts(self) -> None:
-        """The start URLs decide what is internal, so all are opened before any link is taken."""
-        crawler, tree = self.crawler, self.setup.tree
-        files = self.setup.start_files
-        chosen = {
-            f for f in files if crawler.scope.is_within(f) and not crawler.scope.is_excluded(f)
-        }
-        chosen.update(tree.targets.keys() & files)
-        if files and not (chosen or self.setup.start_urls):
-            raise UsageError("nothing to check: every file is excluded")
-        for link in self.setup.start_urls:
-            crawler.add(link, 0, Role.START)
-        self.work(crawler.open_start)
-        crawler.todo += crawler.visits.values()
-        for link in files:
-            crawler.add(link, 0, Role.START if link in chosen else Role.FROM_INSIDE)
-
-    def find_sitemaps(self) -> None:
-        """A site names its sitemaps in robots.txt, or else may have one at the usual address."""
-        crawler = self.crawler
-        guesses = [top + "sitemap.xml" for top in self.setup.tree.directories]
-        origins = sorted(set(map(origin_of, crawler.scope.start_directories.values())))
-        for origin, chain in self.look_up(origins, self.navigator.follow_robots):
-            if chain.response.page and chain.response.page.links:
-                crawler.expand(chain.end, chain.response.page, 0)
-            else:
-                guesses.append(origin + "/sitemap.xml")
-        for url, chain in self.look_up(guesses, self.navigator.follow_sitemap):
-            page = chain.response.page
-            if is_trouble(chain.response) or (page and page.kind in SITEMAP_KINDS):
-                crawler.add(url, 0, Role.SITEMAP)
-            else:
-                self.missing_sitemaps.append(crawler.display.link(url))
-
-    def crawl(self) -> None:
-        crawler = self.crawler
-        while True:
-            self.work(crawler.visit)
-            crawler.variants.readmit()
-            if not crawler.todo:
-                crawler.todo += crawler.too_deep
-                crawler.too_deep.clear()
-            if not crawler.todo:
-                return
-
-    def confirm_network(self) -> None:
-        """Answers from the cache do not show that we are online, so some are asked for anew."""
-        outside = outside_answers(self.crawler)
-        if seems_offline(outside):
-            cached = {site_of(url): url for url, response in outside if response.cached}
-            follow = functools.partial(self.navigator.follow_test, name="network")
-            self.look_up(list(cached.values())[:3], follow)
-            self.is_offline = seems_offline(outside_answers(self.crawler))
-
-    def confirm_login(self) -> None:
-        """A login may end in mid-run without a word, so a page that showed it is asked again."""
-        if self.options.has_session and (url := signed_in_page(self.crawler)):
-            follow = functools.partial(self.navigator.follow_test, name="login")
-            self.last_look = dict(self.look_up([url], follow)).get(url)
-
-    def look_up(self, urls: list[str], follow: Callable[[str], Chain]) -> list[tuple[str, Chain]]:
-        """Follow some URLs that are no links to their ends. Visits that wait go on meanwhile."""
-        chains: dict[str, Chain] = {}
-        while True:
-            for url in urls:
-                with contextlib.suppress(Pending):
-                    chains[url] = follow(url)
-            if not self.answers.pending:
-                return list(chains.items())
-            self.work(self.crawler.visit)
-
-    def work(self, step: Callable[[Visit], None]) -> None:
-        """Advance visits and make requests until nothing waits."""
-        crawler, scheduler = self.crawler, self.answers.scheduler
-        while True:
-            crawler.advance(step)
-            for batch in scheduler.due_batches():
-                self.workers.submit(batch)
-            if not (crawler.todo or self.answers.pending):
-                return
-            is_busy = crawler.todo or scheduler.finished
-            timeout = 0 if is_busy else min(TICK, scheduler.seconds_to_next_timer())
-            for batch, progress in self.workers.collect(timeout):
-                self.log_requests(batch, progress)
-                scheduler.take(batch, progress)
-            crawler.take_arrivals()
-            self.tick()
-
-    def log_requests(self, batch: Batch, progress: Progress) -> None:
-        for key, response in progress.answers if self.options.verbose > 1 else ():
-            if response:
-                job, answer = batch.jobs[key], response.status or response.error
-                self.crawler.log.debug(
-                    "%s %s: %s", job.method, self.crawler.display.link(job.url), answer
+    def of_padding(self, by_url: Mapping[str, Result]) -> Iterator[Result]:
+        """--strict blames the occurrences that have white space around them."""
+        padded: dict[str, list[Source]] = defaultdict(list)
+        for url, page in self.crawl.pages.items():
+            links = page.links if page.padded else []
+            for n, source in zip(
+                page.padded, self.places.on_page(url, page.padded) if links else ()
+            ):
+                padded[links[n].partition("#")[0]].append(source)
+        for link, sources in padded.items():
+            visit, known = self.crawl.visits.get(link), by_url.get(self.display.link(link))
+            if visit and visit.chain and known and known.verdict != "skipped":
+                verdict = verdict_for("whitespace")
+                yield self.result(
+                    link, visit.chain, verdict, visit.depth, own_sources=sorted(sources)
                 )
 
-    def tick(self) -> None:
-        now, watcher = time.monotonic(), self.crawler.watcher
-        if watcher.interrupted:
-            raise Stopped("interrupted")
-        if 0 < self.options.max_time < now - self.began:
-            raise Stopped(f"stopped after {self.options.max_time:g} seconds, the --max-time")
-        if now - self.last_tick > TICK:
-            self.last_tick = now
-            self.workers.unblock_overdue()
-            if self.answers.store:
-                self.answers.store.commit_now_and_then()
-            watcher.tick(len(self.answers.responses), len(self.answers.pending))
+
+def sound_chains(crawl: Crawl, *roles: str) -> list[Chain]:
+    """Return the chains of the sound links, or of those with one of these roles."""
+    visits = (v for v in crawl.visits.values() if not roles or not v.roles.isdisjoint(roles))
+    return [visit.chain for visit in visits if visit.chain and visit.verdict is OK]
 
 
-# == Findings ======================================================================================
-
-
-class Places:
-    """Finds the occurrences of links. Each call of `prepare` is one pass over all the pages."""
-
-    def __init__(self, crawler: Crawler) -> None:
-        self.pages = crawler.pages
-        self.display = crawler.display
-        self.link_depths = crawler.link_depths.values()
-        self.every_link = crawler.visits
-        self.found: dict[str, list[Source]] = {}
-
-    def of(self, link: str) -> list[Source]:
-        if link not in self.found:
-            self.prepare([link, *self.every_link])
-        return self.found[link]
-
-    def prepare(self, links: Iterable[str]) -> None:
-        """A URL has the occurrences with any fragment, and an anchor only its own."""
-        wanted: dict[str, list[Source]] = {link: [] for link in links if link not in self.found}
-        owners: dict[str, list[list[Source]]] = {}
-        for link in itertools.chain(*self.link_depths) if wanted else ():
-            url = link.partition("#")[0]
-            if url in wanted or link in wanted:
-                owners[link] = [wanted[key] for key in {link, url} if key in wanted]
-        for url, page in self.pages.items() if owners else ():
-            used = page.links
-            hits = list(itertools.compress(range(len(used)), map(owners.get, used)))
-            for n, source in zip(hits, self.on_page(url, hits)):
-                for sources in owners[used[n]]:
-                    sources.append(source)
-        self.found.update((link, sorted(sources)) for link, sources in wanted.items())
-
-    def on_page(self, url: str, occurrences: Sequence[int]) -> Iterator[Source]:
-        sources = sources_on(self.pages[url], self.display.page(url), occurrences)
-        return map(self.display.source, sources)
-
-
-class Findings:
-    """What a crawl found, read off its state once it has ended."""
-
-    def __init__(self, driver: Driver) -> None:
-        self.driver = driver
-        crawler = self.crawler = driver.crawler
-        self.options = crawler.options
-        self.scope = crawler.scope
-        self.display = crawler.display
-        self.visits = crawler.visits
-        self.pages = crawler.pages
-        self.tree = driver.setup.tree
-        self.places = Places(crawler)
-        self.results = sorted(self.judge_all(), key=lambda result: result.url)
-
-    def judge_all(self) -> Iterator[Result]:
-        context = self.scope, self.display, self.places.of
-        for url, visit in self.visits.items():
-            # A directory that both Markdown and HTML link to has one result: the stricter.
-            if not visit.verdict or (is_listing(url) and url.removesuffix(LISTING) in self.visits):
-                continue
-            verdict = verdict_for("offline") if self.was_cut_off(visit) else visit.verdict
-            yield result_of(visit, url, verdict, *context)
-        for link, (verdict, _) in self.crawler.anchors.missing.items():
-            depth = min(depths.get(link, FAR) for depths in self.crawler.link_depths.values())
-            result = result_of(self.visits[link.partition("#")[0]], link, verdict, *context)
-            yield result._replace(depth=0 if depth == FAR else depth)
-
-    def was_cut_off(self, visit: Visit) -> bool:
-        if not (self.driver.is_offline and visit.chain):
-            return False
-        end, response, *_ = visit.chain
-        return response.error in UNREACHABLE and not self.scope.is_internal(end)
-
-    def ends(self, *roles: str) -> list[Chain]:
-        """Return the chains of the sound links, or of those with one of these roles."""
-        visits = (v for v in self.visits.values() if not roles or not v.roles.isdisjoint(roles))
-        return [visit.chain for visit in visits if visit.chain and visit.verdict is OK]
-
-    def orphans(self) -> list[str]:
-        """Return the pages that a sitemap lists and no other page links to."""
-        if self.driver.stopped:  # Their links may be on the pages that were not reached.
-            return []
-        ends = {url: visit.chain.end for url, visit in self.visits.items() if visit.chain}
-        linked: set[str | None] = {chain.end for chain in self.ends(Role.START)}
-        for url, page in self.pages.items():
-            if page.kind not in SITEMAP_KINDS:
-                linked |= {ends.get(link.partition("#")[0]) for link in page.links} - {url}
-        listed = (v.url for v in self.visits.values() if Role.LISTED in v.roles and v.verdict is OK)
-        return sorted(self.display.link(url) for url in listed if ends[url] not in linked)
-
-    def notes(self) -> Iterator[str]:
-        """Say what was not read, and which option changes that."""
-        pages = {chain.end for chain in self.ends() if chain.response.is_page}
-        if unfollowed := sum(map(self.scope.is_internal, pages - self.pages.keys())):
-            limits = {"--depth": self.options.depth is not None, "--within": self.options.within}
-            remedy = ", ".join(name for name, given in limits.items() if given) or "-r"
-            yield f"{counted(unfollowed, 'page')} not followed ({remedy})"
-        seeds = (chain.end for chain in self.ends(Role.START, Role.SITEMAP))
-        if unread := sorted(self.display.link(url) for url in seeds if url not in self.pages):
-            yield f"no page or XML sitemap to read at {first_of(unread)}"
-        if prose := sum(page.kind == "prose" for page in self.pages.values()):
-            yield f"{counted(prose, 'document')} read for web addresses only, not for local links"
-        is_checked = self.options.has_session and not self.options.no_login_check
-        if is_checked and not (self.driver.last_look or self.driver.stopped):
-            yield "no page showed that the login holds"
-        if failed := self.crawler.navigator.failed_probes:
-            yield f"soft 404s could not be looked for on {first_of(failed)}"
-        families = sorted(
-            self.crawler.variants.families.values(), key=lambda family: -len(family.declined)
-        )
-        if endless := [family.name for family in families if family.declined]:
-            yield f"--max-variants ended {first_of(endless, 3)}"
-        yield from (f"no sitemap at {url}" for url in sorted(self.driver.missing_sitemaps))
-
-    @functools.cached_property
-    def pages_read(self) -> set[str]:
-        return set(map(self.display.page, self.pages))
-
-    @functools.cached_property
-    def actions(self) -> set[str]:
-        return {result.url for result in self.results if result.reason == "action"}
-
-    @functools.cached_property
-    def has_blind_spots(self) -> bool:
-        """Whether a page that was not read may only lie behind a failed or skipped link."""
-        return bool(self.driver.missing_sitemaps) or any(map(hides_pages, self.results))
-
-
-def hides_pages(result: Result) -> bool:
-    if result.status in (404, 410) or not result.internal or result.reason == "soft-404":
-        return result.start
-    # An action is held back on every run alike, so only its own page is out of sight.
-    is_held_back = result.reason in ("variant", "nofollow", "robots")
-    is_unread = result.is_problem and result.reason not in ("anchor", "bad-url", "unbuilt")
-    return is_held_back or is_unread
-
-
-def with_padding_condemned(results: list[Result], findings: Findings) -> list[Result]:
-    """--strict: blame the occurrences that have white space around them."""
-    padded: dict[str, list[Source]] = defaultdict(list)
-    for url, page in findings.pages.items():
-        links = page.links if page.padded else []
-        for n, source in zip(page.padded, findings.places.on_page(url, page.padded)):
-            padded[links[n].partition("#")[0]].append(source)
-
-    def condemned(result: Result) -> Result:
-        if result.link not in padded or result.verdict not in ("ok", "unverified"):
-            return result
-        # The fault is the link's, even where it leads to a start page.
-        result = result._replace(start=False, own_sources=sorted(padded[result.link]))
-        return result.judged("broken", "whitespace", findings.options.fail_on)
-
-    return list(map(condemned, results))
+def orphans(crawl: Crawl) -> list[str]:
+    """Return the pages that a sitemap lists and no other page links to."""
+    if crawl.stopped:  # Their links may be on the pages that were not reached.
+        return []
+    ends = {url: visit.chain.end for url, visit in crawl.visits.items() if visit.chain}
+    linked: set[str | None] = {chain.end for chain in sound_chains(crawl, Role.START)}
+    for url, page in crawl.pages.items():
+        if page.kind not in SITEMAP_KINDS:
+            linked |= {ends.get(link.partition("#")[0]) for link in page.links} - {url}
+    visits = (v for v in crawl.visits.values() if Role.IN_SITEMAP in v.roles and v.verdict is OK)
+    return sorted(crawl.setup.display.link(v.url) for v in visits if ends[v.url] not in linked)
 
 
 # == Completeness ==================================================================================
 
 
 class Shortfall(NamedTuple):
-    """Why a run did not do its job in full."""
+    """Why a run did not do its job in full. The exit status, the baseline, the history and the
+    mirror all go by this one value.
+    """
 
-    cause: str  # stopped, login, start, host, robots or offline
+    cause: str  # login, stopped, offline, start, host, robots or actions
     message: str
 
 
-def shortfall_of(findings: Findings, was_signed_in: bool) -> Shortfall | None:
-    """The exit status, the baseline, the history and the mirror all go by this one answer."""
+def find_shortfall(crawl: Crawl, results: list[Result]) -> Shortfall | None:
     causes = {
-        "login": lost_login(findings, was_signed_in),
-        "stopped": early_stop(findings),
-        "offline": no_network(findings),
-        "start": failed_start(findings),
-        "host": abandoned_host(findings),
-        "robots": findings.crawler.navigator.robots_failure,
+        "login": crawl.login_failure,
+        "stopped": early_stop(crawl),
+        "offline": no_network(crawl, results),
+        "start": failed_start(crawl, results),
+        "host": abandoned_host(crawl),
+        "robots": crawl.robots_failure,
+        "actions": hidden_by_actions(crawl),
     }
     return next((Shortfall(cause, message) for cause, message in causes.items() if message), None)
 
 
-def lost_login(findings: Findings, was_signed_in: bool) -> str | None:
-    if not findings.options.has_session or findings.options.no_login_check:
+def early_stop(crawl: Crawl) -> str | None:
+    if not crawl.stopped:
         return None
-    chains = [visit.chain for visit in findings.visits.values() if visit.chain]
-    inside = [chain for chain in chains if findings.scope.is_internal(chain.end)]
-    last_look = findings.driver.last_look
-    if last_look and is_trouble(last_look.response):
-        answer = last_look.response.status or last_look.response.error
-        return f"the login could not be confirmed at the end: {last_look.end} gave {answer}"
-    if last_look and not has_trait(last_look, Trait.SIGN_OUT):
-        sign = "it ended during the run"
-    elif not chains or any(has_trait(chain, Trait.SIGN_OUT) for chain in inside):
-        return None
-    elif any(r.internal and (r.reason == "login" or r.status == 401) for r in findings.results):
-        sign = "links ask for a login, and no page offers to sign out"
-    elif any(has_trait(chain, Trait.SIGN_IN) for chain in inside):
-        sign = "the pages offer to sign in, and none to sign out"
-    elif was_signed_in and not all(is_trouble(chain.response) for chain in inside):
-        sign = "the last complete run saw a way to sign out, and this one did not"
-    else:
-        return None
-    renew = "check the account" if findings.options.login else "get new cookies"
-    way_out = "if the cookies are no login, give --no-login-check"
-    return f"the login does not hold ({sign}): {renew}; {way_out}"
-
-
-def early_stop(findings: Findings) -> str | None:
-    if not findings.driver.stopped:
-        return None
-    unchecked = sum(not visit.verdict for visit in findings.visits.values())
-    message = f"{findings.driver.stopped}; {counted(unchecked, 'link')} left unchecked"
-    areas = Counter(area_of(url) for url in findings.visits if is_web(url))
-    if findings.driver.stopped == "interrupted" or not areas:
+    unchecked = sum(not visit.verdict for visit in crawl.visits.values())
+    message = f"{crawl.stopped}; {counted(unchecked, 'link')} left unchecked"
+    areas = Counter(area_of(url) for url in crawl.visits if is_web(url))
+    if crawl.stopped == "interrupted" or not areas:
         return message
     largest = ", ".join(f"{area} ({count:,})" for area, count in areas.most_common(3))
     return f"{message}; most URLs are under {largest}, which --exclude can leave out"
 
 
 def area_of(url: str) -> str:
-    """Return the family of a URL that has one, and else its first folder."""
-    if is_family_member(url):
-        return family_of(url)
-    return site_of(url) + compiled(r"(?<=.)/.*|(?<=^/)[^/]*$").sub("", path_of(url))
+    """Return the family of a URL that has a query, and else its first folder."""
+    if "?" in url:
+        return family_of(url).partition("://")[2]
+    *folders, _ = path_of(url).split("/")
+    return f"{site_of(url)}/{''.join(folders[1:2])}"
 
 
-def no_network(findings: Findings) -> str | None:
-    cut_off = [result for result in findings.results if result.reason == "offline"]
+def no_network(crawl: Crawl, results: list[Result]) -> str | None:
+    cut_off = [result for result in results if result.reason == "offline" and result.is_problem]
     if not cut_off:
         return None
-    cause = "no outside host could be reached" if findings.driver.is_offline else cut_off[0].detail
+    cause = "no outside host could be reached" if crawl.is_offline else cut_off[0].detail
     advice = "--external ignore checks without the internet"
     return f"{cause}, so {counted(len(cut_off), 'link')} went unchecked; {advice}"
 
 
-def failed_start(findings: Findings) -> str | None:
-    for result in findings.results:
+def failed_start(crawl: Crawl, results: list[Result]) -> str | None:
+    for result in results:
         if result.start and result.verdict in ("unverified", "skipped"):
-            return f"the start URL {result.url} is {result.verdict} ({result.reason})"
-    if findings.options.internal != "follow":
+            url = result.url.partition("?")[0]
+            return f"the start URL {url} is {result.verdict} ({result.reason})"
+    if crawl.setup.options.internal != "follow":
         return None
-    starts = (v for v in findings.visits.values() if Role.START in v.roles and is_web(v.url))
-    faults = {visit.chain.end: start_fault(visit.chain, visit) for visit in starts if visit.chain}
+    starts = (v for v in crawl.visits.values() if Role.START in v.roles and is_web(v.url))
+    faults = {v.chain.end: start_fault(crawl, v, v.chain) for v in starts if v.chain}
     sites_read = {site_of(url) for url, fault in faults.items() if not fault}
     for url, fault in faults.items():
         if site_of(url) not in sites_read:
-            return f"nothing was crawled: {findings.display.link(url)} {fault}"
+            return f"nothing was crawled: {url.partition('?')[0]} {fault}"
     return None
 
 
-def start_fault(chain: Chain, visit: Visit) -> str | None:
+def start_fault(crawl: Crawl, visit: Visit, chain: Chain) -> str | None:
     """Return why a start URL gave a crawl nothing to go on with."""
     response, page = chain.response, chain.response.page
     if not page or visit.verdict is not OK:
         answer = "soft-404" if page else response.error or response.status
         return None if response.saved and not page else f"gave no page ({answer})"
     if Trait.DRAWN in page.traits:
-        return "has only scripts and no link to follow, and JavaScript is not run"
-    return "is an empty page" if Trait.BLANK in page.traits and not page.links else None
+        return "is drawn by scripts, and JavaScript is not run"
+    if Trait.BLANK in page.traits and not page.links:
+        return "is an empty page"
+    stand_in = crawl.stand_ins.get(site_of(chain.end))
+    if stand_in and page.resembles(stand_in.response.page):
+        ours = (other for url, other in crawl.pages.items() if site_of(url) == site_of(chain.end))
+        if all(other.kind != "html" or other.resembles(page) for other in ours):
+            return "and every other address give the same page, as in an outage"
+    return None
 
 
-def abandoned_host(findings: Findings) -> str | None:
-    for visit in findings.visits.values():
+def abandoned_host(crawl: Crawl) -> str | None:
+    for visit in crawl.visits.values():
         if not (visit.chain and visit.verdict):
             continue
         end, reason = visit.chain.end, visit.verdict.reason or ""
         is_given_up = visit.chain.response.abandoned or reason == "host-down"
-        if reason and is_given_up and findings.scope.is_internal(end):
+        if reason and is_given_up and crawl.scope.is_internal(end):
             return f"gave up on {site_of(end)} ({reason}: {REASONS[reason].remedy})"
     return None
+
+
+def hidden_by_actions(crawl: Crawl) -> str | None:
+    """A manual that is served as files does not count as the application having been read."""
+    held = len(held_back(crawl.visits.values())) if crawl.setup.options.internal == "follow" else 0
+    if not held:
+        return None
+    chains = (chain for chain in sound_chains(crawl) if not chain.response.ready_made)
+    read = len(
+        {c.end for c in chains if c.end in crawl.pages and crawl.pages[c.end].kind == "html"}
+    )
+    if not (0 < read <= 5 and held >= FEWEST_HELD_BACK * read):
+        return None
+    found = f"only {counted(read, 'page')} could be read, and {held} links were held back"
+    return f"{found}; vouch with --safe for those that only read"
+
+
+def omissions(crawl: Crawl) -> Iterator[str]:
+    """Say what a crawl did not read, and which option changes that."""
+    options, shown = crawl.setup.options, crawl.setup.display.link
+    pages = {chain.end for chain in sound_chains(crawl) if chain.response.is_page}
+    if unfollowed := sum(map(crawl.scope.is_internal, pages - crawl.pages.keys())):
+        limits = {"--depth": options.depth is not None, "--within": options.within}
+        remedy = ", ".join(name for name, given in limits.items() if given) or "-r"
+        yield f"{counted(unfollowed, 'page')} not followed ({remedy})"
+    seeds = (chain.end for chain in sound_chains(crawl, Role.START, Role.SITEMAP))
+    if unread := sorted(shown(url) for url in seeds if url not in crawl.pages):
+        yield f"no page or XML sitemap to read at {first_of(unread)}"
+    if prose := sum(page.kind == "prose" for page in crawl.pages.values()):
+        yield f"{counted(prose, 'document')} read for web addresses only, not for local links"
+    is_checked = options.has_session and not options.no_login_check
+    if is_checked and not (crawl.is_signed_in or crawl.stopped):
+        yield "no page showed that the login holds"
+    if crawl.unprobed_sites:
+        yield f"soft 404s could not be looked for on {first_of(crawl.unprobed_sites)}"
+    if crawl.families_left:
+        yield f"--max-variants ended {first_of(sorted(crawl.families_left), 3)}"
+    yield from (f"no sitemap at {shown(url)}" for url in crawl.missing_sitemaps)
+    yield from crawl.setup.tree.git_troubles
+
+
+def pages_read(crawl: Crawl) -> set[str]:
+    """Return the pages whose links were taken, as places name them. A stand-in is not the page."""
+    urls = {chain.end for chain in sound_chains(crawl)} & crawl.pages.keys()
+    return set(map(crawl.setup.display.page, urls))
+
+
+def was_seen(page: str, read: Collection[str], crawl: Crawl) -> bool:
+    """Say whether a run knows all the links of a page: it read it, or it is a file that is gone.
+
+    Only then is a link's absence proof that it was removed.
+    """
+    is_path = bool(crawl.setup.tree.targets) and not is_web(page)
+    return page in read or (is_path and not os.path.exists(page))
 
 
 # == Baselines =====================================================================================
 
 BASELINE_HEADER = "# Known link problems, as PAGE LINK. Delete a line to have it fail again."
-BASELINE_LINE = r"(\S*[/.]\S*)\s+([^\s#]\S*)(?:\s+((?i:unverified|redirect)))?(\s+#.*)?"
+BASELINE_LINE = r"(?=[^\s/.]*[/.])(\S+)\s+([^\s#]\S*)(?:\s+((?i:unverified|redirect)))?(\s+#.*)?"
 Entry = tuple[str, str]
 
 
-class Listed(NamedTuple):
+class Remarks(NamedTuple):
     """What a baseline says beside an entry."""
 
-    doubt: str = ""  # It was only unverified or a redirect, which does not excuse its death.
+    mark: str = ""  # It was only unverified or a redirect, which does not excuse its death.
     above: tuple[str, ...] = ()
     beside: str = ""
 
@@ -8350,7 +9298,7 @@ class Baseline:
 
     def __init__(self, path: str, display: Display, must_exist: bool = True) -> None:
         self.path = path
-        self.entries: dict[Entry, Listed] = {}
+        self.entries: dict[Entry, Remarks] = {}
         self.header: list[str] = []
         self.comments: list[str] = []  # Those that no entry has followed yet.
         if must_exist or os.path.isfile(path):
@@ -8366,31 +9314,56 @@ class Baseline:
                 self.header += self.comments
                 self.comments = []
         elif match := re.fullmatch(BASELINE_LINE, line):
-            page, link, doubt, beside = match.groups("")
-            before = self.entries.get((page, link), Listed())
+            page, link, mark, beside = match.groups("")
+            before = self.entries.get((page, link), Remarks())
             above = (*before.above, *self.comments)
-            self.entries[page, link] = Listed(doubt.lower(), above, before.beside + beside)
+            self.entries[page, link] = Remarks(mark.lower(), above, before.beside + beside)
             self.comments = []
         else:
             raise UsageError(f"{self.path}:{number}: expected a page and a link, as in a baseline")
 
     def excuse(self, result: Result, keys: BaselineKeys) -> Result:
         """Return a result without its known occurrences."""
-        entries = keys.entries_of(result)
+        entries = keys.entries_for(result)
         if not entries:
             return result
-        listed = map(self.entries.get, entries)
-        is_dead = result.verdict == "broken"
-        left = [
-            s for s, known in zip(result.sources, listed) if not known or (known.doubt and is_dead)
-        ]
-        result = result._replace(own_sources=left)
-        return result if left else result.judged("skipped", "baseline", "never")
+        left = []
+        for source, entry in zip(result.sources, entries):
+            known = self.entries.get(entry) or self.entries.get(self.older_entry(entry, result))
+            if not known or (known.mark and result.verdict == "broken"):
+                left.append(source)
+        if left:
+            return result._replace(own_sources=left)
+        return result._replace(
+            verdict="skipped", reason="baseline", fails=False, moved_to=None, own_sources=[]
+        )
+
+    def older_entry(self, entry: Entry, result: Result) -> Entry:
+        """Baselines of 1.0 and 2.0 name a folder for its README, and a file for a route."""
+        page, link = entry
+        if not result.is_as_written:
+            return page, re.sub(r"(?i)readme\.md#", "#", link)
+        ending = "/" + compiled(r"^(?:\.{0,2}/)+").sub("", link)
+        return next(
+            ((page, old) for old in self.links_by_page[page] if f"/{old}".endswith(ending)), entry
+        )
+
+    @functools.cached_property
+    def links_by_page(self) -> dict[str, list[str]]:
+        links = defaultdict(list)
+        for page, link in self.entries:
+            links[page].append(link)
+        return links
 
     def obsolete(self, results: list[Result], keys: BaselineKeys) -> set[Entry]:
         """Return the entries whose problem this run would have seen, and did not."""
-        current = {entry for result in results for entry in keys.entries_of(result)}
-        return {entry for entry in self.entries.keys() - current if keys.was_in_sight(entry[0])}
+        current = {entry for result in results for entry in keys.entries_for(result)}
+        unasked = {keys.link_key(result) for result in results if result.verdict == "skipped"}
+        return {
+            (page, link)
+            for page, link in self.entries.keys() - current
+            if keys.was_seen(page) and link.partition("#")[0] not in unasked
+        }
 
     def advice(self, results: list[Result], keys: BaselineKeys) -> list[str]:
         count = len(self.obsolete(results, keys))
@@ -8402,26 +9375,27 @@ class Baseline:
         obsolete = self.obsolete(results, keys)
         entries = {entry: listed for entry, listed in self.entries.items() if entry not in obsolete}
         for result in results:
-            doubt = {"ok": "redirect", "unverified": "unverified"}.get(result.verdict, "")
-            for entry in keys.entries_of(result):
-                entries[entry] = entries.get(entry, Listed())._replace(doubt=doubt)
+            mark = {"ok": "redirect", "unverified": "unverified"}.get(result.verdict, "")
+            for entry in keys.entries_for(result):
+                entries[entry] = entries.get(entry, Remarks())._replace(mark=mark)
         lines = [BASELINE_HEADER, *self.header, ""]
-        for entry, (doubt, above, beside) in sorted(entries.items()):
-            lines += [*above, " ".join([*entry, doubt]).rstrip() + beside]
+        for entry, (mark, above, beside) in sorted(entries.items()):
+            lines += [*above, " ".join([*entry, mark]).rstrip() + beside]
         write_whole(self.path, "\n".join([*lines, *self.comments, ""]).encode())
-        passing = [r._replace(fails=False) if keys.entries_of(r) else r for r in results]
+        passing = [r._replace(fails=False) if keys.entries_for(r) else r for r in results]
         return passing, f"wrote {counted(len(entries), 'entry', 'entries')} to {self.path}"
 
 
 class BaselineKeys:
     """Spells pages and links the same, wherever the site is served and however it was typed."""
 
-    def __init__(self, findings: Findings) -> None:
-        self.findings = findings
-        first = next(iter(findings.visits.values()), Visit(""))
+    def __init__(self, crawl: Crawl) -> None:
+        self.crawl = crawl
+        first = next(iter(crawl.visits.values()), Visit(""))
         self.home = {site_of(first.url), site_of(first.chain.end if first.chain else "")} - {""}
         self.here = one_word(os.getcwd().replace(os.sep, "/"))
         self.page_key = functools.cache(self.key_of_page)
+        self.read = set(map(self.page_key, pages_read(crawl)))
 
     def web_key(self, url: str) -> str:
         return path_of(url) if site_of(url) in self.home else url
@@ -8436,51 +9410,34 @@ class BaselineKeys:
         key = self.web_key(page) if is_web(page) else self.file_key(one_word(page))
         return key if "/" in key or "." in key else f"./{key}"
 
-    def entries_of(self, result: Result) -> list[Entry]:
+    def link_key(self, result: Result) -> str:
+        if result.is_as_written:
+            return result.url
+        return self.file_key(result.url) if is_file(result.link) else self.web_key(result.url)
+
+    def entries_for(self, result: Result) -> list[Entry]:
         """Return an entry for each source of a result that a baseline can excuse."""
         if not result.needs_attention or result.start:
             return []
-        is_path = is_local(result.link) and is_file(unmarked(result.link))
-        link = self.file_key(result.url) if is_path else self.web_key(result.url)
-        link = result.url if mark_of(result.link) == Mark.MALFORMED else link
+        link = self.link_key(result)
         return [(self.page_key(source.page), link) for source in result.sources]
 
-    @functools.cached_property
-    def pages_read(self) -> set[str]:
-        return set(map(self.page_key, self.findings.pages_read))
-
-    @functools.cached_property
-    def actions(self) -> set[str]:
-        return set(map(self.page_key, self.findings.actions))
-
-    def was_in_sight(self, page: str) -> bool:
-        """Say whether this run has read a page, or would have if it were still there."""
-        findings, options = self.findings, self.findings.options
-        if page in self.pages_read:
-            return True
-        if not (is_web(page) or page.startswith("/")):
-            return bool(findings.tree.targets) and not os.path.exists(unquote(page))
-        is_limited = options.internal != "follow" or options.depth is not None or options.within
-        is_filtered = options.exclude or options.include or options.ignore
-        may_be_hidden = findings.has_blind_spots or page in self.actions
-        return bool(self.home) and not (is_limited or is_filtered or may_be_hidden)
+    def was_seen(self, page: str) -> bool:
+        is_on_site = page.startswith("/")  # The key of a file is a relative path.
+        return page in self.read or (not is_on_site and was_seen(unquote(page), (), self.crawl))
 
 
 # == Hints =========================================================================================
 
-# A patch acts on hints, so a doubtful one is worse than none. There is none where two would fit.
+# A patch acts on hints, so a doubtful one is worse than none. There are four: a name beside the
+# dead one that is spelled almost the same, the only file of that name, a web or mail address that
+# lacks its scheme, and an option that would make the link work. There is none where two would fit.
 
 SHORTEST_TYPO = 5  # Among shorter words, one letter makes another word.
 SHORTEST_WRONG_LETTER = 8  # As `expert` is no typo for `export`.
 MOST_RIVALS = 300  # Among more names that are this alike, a guess is slow and poor.
 # A redirect that adds such a key leads to a search, a consent page or one visitor's session.
 PASSING_KEY = r"(?i)^[qs]$|sid$|sess|token|continue|return|next|redirect|search"
-GENERIC_NAME = r"(?i)/(?:(?:_?index|readme|default|owners|licen[sc]e|changelog)\b[^/]*)?$"
-
-# The files of tests, of tools and of other people, and a placeholder that is no folder at all.
-SPECIAL_FOLDER = (
-    r"(?i)tests?|testdata|fixtures|_?vendor|node_modules|\.(?!github).*|.*%(?:24|25|7B).*"
-)
 
 
 def only(candidates: Iterable[str]) -> str | None:
@@ -8508,12 +9465,9 @@ def is_typo(name: str, other: str) -> bool:
     if len(words) != len(others) or len(differing) != 1:
         return False
     ((word, right),) = differing
-    same = sum(itertools.takewhile(bool, map(str.__eq__, word, right)))
-    a, b = word[same:], right[same:]
-    is_swap = a[:2] == b[1::-1] and a[2:] == b[2:]
-    is_wrong_letter = a[1:] == b[1:] and len(word) >= SHORTEST_WRONG_LETTER
-    is_one_slip = a[1:] == b or a == b[1:] or is_swap or is_wrong_letter
-    return is_one_slip and same > 0 and word.isalpha() and len(word) >= SHORTEST_TYPO
+    has_wrong_letter = len(word) == len(right) and sorted(word) != sorted(right)
+    is_long = len(word) >= (SHORTEST_WRONG_LETTER if has_wrong_letter else SHORTEST_TYPO)
+    return is_long and word.isalpha() and word[:1] == right[:1] and is_one_slip(word, right)
 
 
 def kinship(name: str) -> str:
@@ -8546,155 +9500,155 @@ def missing_scheme(address: str) -> str | None:
     return "mailto:" if is_mailbox else None
 
 
-def may_have_moved(path: str, namesake: str) -> bool:
-    """Say whether the only file of that name is the one that a path from the root means."""
-    old, new = (set(parent_of(each).split("/")) for each in (path, namesake))
-    pairs = itertools.product(old - new, new - old)
-    # It is of another version, language or package.
-    is_parallel = any(a[:3] == b[:3] or len(a) == len(b) == 2 for a, b in pairs)
-    is_special = any(map(compiled(SPECIAL_FOLDER).fullmatch, old | new))
-    # Then the link is right, and the site's root is another folder.
-    is_published_so = namesake.endswith(path) and (len(old) > 1 or new & {"static", "public"})
-    return not (is_parallel or is_special or is_published_so or compiled(GENERIC_NAME).search(path))
+def new_address(link: str, chain: Chain) -> str | None:
+    """Return where a link has moved, unless that only stands in for a page that is gone."""
+    old, new = page_name(link), page_name(chain.end)
+    leads_up = (old and old != new and is_home_page(chain.end)) or old.startswith(new + "/")
+    added = dict(parameters_of(chain.end)).keys() - dict(parameters_of(link))
+    is_passing = any(map(compiled(PASSING_KEY).search, added)) or signs_in(chain.end)
+    is_error = compiled(SAYS_ERROR).fullmatch(name_of(new))
+    return None if leads_up or is_passing or is_error or not chain.redirects else moved_to(chain)
 
 
 class Hinter:
     """Names what a dead link probably meant, from what is known to be alive."""
 
-    def __init__(self, findings: Findings) -> None:
-        self.findings = findings
-        self.tree = findings.tree
-        self.display = findings.display
+    def __init__(self, crawl: Crawl, results: list[Result]) -> None:
+        self.crawl = crawl
+        self.tree = crawl.setup.tree
+        self.display = crawl.setup.display
         self.speller = functools.cache(Speller)
-        self.dead = {result.link for result in findings.results if result.verdict == "broken"}
+        self.dead = {r.link for r in results if r.verdict == "broken" and not r.flag}
 
     def with_hint(self, result: Result) -> Result:
         link = result.link
+        if result.moved_to and (chain := self.crawl.visits[link].chain):
+            return result._replace(fix=new_address(link, chain))
         if result.verdict != "broken":
-            return result._replace(fix=self.new_address(link)) if result.moved_to else result
+            return result
         if result.reason == "anchor":
-            url, _, fragment = link.partition("#")
-            page = self.findings.crawler.anchors.missing[link][1]
-            anchor = self.speller(page.anchors).suggest(fragment)
-            hint = anchor and "#" + one_word(anchor)
-            return result._replace(hint=hint, fix=hint and url + hint)
-        if mark_of(link) == Mark.OUTSIDE and is_web(unmarked(link)):  # It forgot the site's prefix.
-            file = respelled(f"{self.tree.published_root()}{path_of(unmarked(link))[1:]}")
+            return self.with_anchor_hint(result)
+        if result.flag is Flag.OUTSIDE and is_web(link):  # It forgot the site's prefix.
+            file = respelled(f"{self.tree.published_root()}{path_of(link)[1:]}")
             return result._replace(hint=self.tree.published_url(file), fix=file)
         is_missing = result.status in (404, 410) or result.reason == "soft-404"
-        if not (is_missing and result.internal) or result.redirects or "?" in link or mark_of(link):
+        if not (is_missing and result.internal) or result.redirects or "?" in link or result.flag:
             return result
         if is_file(link) and (advice := self.advice(link)):
             return result._replace(hint=advice)
-        fix = self.address_in(link) or self.near_miss(link)
+        fix = self.address_in(link) or self.respelling(link) or self.moved_file(link)
         return result._replace(hint=fix and self.display.link(fix), fix=fix)
 
-    def new_address(self, link: str) -> str | None:
-        """Return where a link has moved, unless that only stands in for a page that is gone."""
-        chain = self.findings.visits[link].chain
-        if not (chain and chain.redirects):
-            return None
-        old, new = page_name(link), page_name(chain.end)
-        is_home = compiled(r"(?i)(?:/[a-z]{2}(?:[-_][a-z]{2})?)?(?:/home)?").fullmatch(new)
-        is_gone = (old and is_home and old != new) or old.startswith(new + "/")
-        added = keys_of(chain.end) - keys_of(link)
-        is_gone = is_gone or any(map(compiled(PASSING_KEY).search, added))
-        is_lost = is_gone or signs_in(chain.end) or compiled(SAYS_ERROR).fullmatch(name_of(new))
-        return None if is_lost else moved_to(chain)
+    def with_anchor_hint(self, result: Result) -> Result:
+        url, _, fragment = result.link.partition("#")
+        page = anchor_page(self.crawl, result.link)
+        if not (page and (anchor := self.speller(page.anchors).suggest(fragment))):
+            return result
+        hint = "#" + one_word(anchor)
+        # We know GitHub's spelling of a heading, and a generator may have another.
+        return result._replace(hint=hint, fix=None if Trait.SOURCE in page.traits else url + hint)
 
     @functools.cached_property
     def alive(self) -> set[str]:
-        ends = {chain.end for chain in self.findings.ends() if "?" not in chain.end}
-        for link in filter(is_file, self.dead):
-            self.tree.serves(link)  # Asking has its directories listed.
-        files = (
-            directory + name + "/" * is_directory
-            for directory, names in self.tree.listings.items()
-            for name, is_directory in names.items()
-        )
-        return {*filter(self.findings.scope.is_internal, ends), *files} - self.dead
+        ends = {chain.end for chain in sound_chains(self.crawl) if "?" not in chain.end}
+        files = (file for folder in self.tree.directories for file in self.tree.files_in(folder))
+        return {*filter(self.crawl.scope.is_internal, ends), *files} - self.dead
 
     @functools.cached_property
-    def siblings(self) -> dict[str, frozenset[str]]:
-        folders = grouped_by(parent_of, self.alive).items()
-        return {folder: frozenset(map(name_of, links)) for folder, links in folders}
+    def by_folder(self) -> dict[str, list[str]]:
+        return grouped_by(parent_of, self.alive)
 
     @functools.cached_property
-    def namesakes(self) -> dict[str, list[str]]:
+    def by_name(self) -> dict[str, list[str]]:
         return grouped_by(lambda link: site_of(link) + name_of(link), self.alive)
 
-    def near_miss(self, link: str) -> str | None:
-        """Look for the same name spelled otherwise, then for a typo or a file that has moved."""
+    def respelling(self, link: str) -> str | None:
+        """Look for the same path in other letter case, and then for a like name beside it."""
         folder, name = parent_of(link), name_of(link)
-        sibling = self.speller(self.siblings.get(folder, frozenset())).suggest(name)
-        namesakes = self.namesakes.get(site_of(link) + name, [])[:MOST_RIVALS]
-        found = only(other for other in namesakes if other.lower() == link.lower())
-        if sibling and (spelling(sibling) == spelling(name) or not namesakes):
-            found = folder + sibling
-        elif not (found or sibling) and len(namesakes) == 1:
-            root = self.tree.site_root(link) or origin_of(link)
-            paths = (each.removeprefix(root.rstrip("/")) for each in (link, *namesakes))
-            found = namesakes[0] if may_have_moved(*paths) else None
-        if not (found and is_file(found)):
+        namesakes = self.by_name.get(site_of(link) + name, [])[:MOST_RIVALS]
+        if found := only(other for other in namesakes if other.lower() == link.lower()):
             return found
-        is_on_site = found.startswith(self.tree.target_above(link) or "")
-        return found if is_on_site and self.tree.serves(found) else None
+        sibling = self.speller(self.names_in(folder)).suggest(name)
+        if not sibling or (namesakes and spelling(sibling) != spelling(name)):
+            return None  # With a typo and a moved file to choose from, neither is sure.
+        return folder + sibling if is_web(link) or self.tree.serves(folder + sibling) else None
+
+    def names_in(self, folder: str) -> frozenset[str]:
+        if is_web(folder):
+            return frozenset(map(name_of, self.by_folder.get(folder, ())))
+        return self.tree.names_in(folder)
+
+    def moved_file(self, link: str) -> str | None:
+        """Find the only file of this name on the link's site, in a folder above or below its own.
+
+        A page in a folder beside it is as likely to be another version's or another language's.
+        """
+        root = self.tree.site_root(link) or origin_of(link)
+        inside = [folder for folder in folders_above(link) if folder.startswith(root)]
+        # Within a repository, a site begins at its outermost index page.
+        root = next((f for f in reversed(inside) if self.tree.has_file(f + "index.html")), root)
+        found = only(self.by_name.get(site_of(link) + name_of(link), ()))
+        if not (root and found and found.startswith(root)):
+            return None
+        if link in self.rooted and found.endswith(link[len(root) - 1 :]):
+            return None  # Then the link may be right, and the site's root another folder.
+        old, new = (set(parent_of(each).split("/")) for each in (link, found))
+        is_near = old <= new or new <= old or (len(old - new) == 1 and is_asset(link))
+        return found if is_near and spelling(name_of(link)) not in ("index", "readme") else None
 
     def address_in(self, link: str) -> str | None:
-        """Find a web or e-mail address that was taken for a path."""
-        names = path_of(link).split("/")
-        endings = (unquote("/".join(names[n:])) for n in range(1, len(names)))
-        return next((scheme + end for end in endings if (scheme := missing_scheme(end))), None)
+        """Find a web or e-mail address that was taken for a path, where no folder has its name."""
+        folder = parent_of(link)
+        while folder and not self.names_in(folder):
+            folder = parent_of(folder)
+        address = unquote(link[len(folder) :])
+        scheme = missing_scheme(address)
+        return scheme and scheme + address
 
     def advice(self, link: str) -> str | None:
         """Name the option that would make a link to a file work as it stands."""
         pretty = link.removesuffix("/") + ".html"
-        if pretty in self.alive and not self.tree.pretty_urls:
+        if self.tree.has_file(pretty) and not self.tree.pretty_urls:
             return f"{self.display.link(pretty)}, with --pretty-urls"
         root = self.tree.site_root(link)
-        if not root or link not in self.lost_from_root or not link.startswith(root):
+        if not root or link not in self.rooted or not link.startswith(root) or self.has_right_root:
             return None
         path = link[len(root) :]
-        below = only(
-            other
-            for other in self.namesakes.get(name_of(link), [])[:100]
-            if other.endswith("/" + path)
-        )
+        namesakes = self.by_name.get(name_of(link), [])[:MOST_RIVALS]
+        below = only(other for other in namesakes if other.endswith("/" + path))
         if self.tree.serves(found := below or parent_of(root) + path):
-            better_root = self.display.link(found[: -len(path)])
-            return f"{self.display.link(found)}, with --root {better_root}"
-        prefix = self.lost_prefix
-        if (
-            prefix
-            and path.startswith(prefix)
-            and self.tree.serves(found := root + path[len(prefix) :])
-        ):
-            return f"{self.display.link(found)}, with --site-url https://HOST/{prefix}"
+            return (
+                f"{self.display.link(found)}, with --root {self.display.link(found[: -len(path)])}"
+            )
+        for slash in itertools.islice(re.finditer("/", path), 3):
+            prefix, rest = path[: slash.end()], path[slash.end() :]
+            if self.tree.serves(root + rest):
+                return f"{self.display.link(root + rest)}, with --site-url https://HOST/{prefix}"
         return None
 
     @functools.cached_property
-    def lost_from_root(self) -> set[str]:
-        """The links that were written from the root, if not one of them is alive."""
-        pages = self.findings.pages.values()
-        links = {link.partition("#")[0] for page in pages for link in page.rooted}
-        return links if self.alive.isdisjoint(link for link in links if link[-1] != "/") else set()
+    def rooted(self) -> set[str]:
+        """The links in files that were written from the root."""
+        return {
+            link.partition("#")[0] for page in self.crawl.pages.values() for link in page.rooted
+        }
 
     @functools.cached_property
-    def lost_prefix(self) -> str | None:
-        """The sub-path that the site was built for, if one explains most of those links."""
-        prefixes: Counter[str] = Counter()
-        for link in self.lost_from_root:
-            root, path = self.tree.root_of(link) or "", self.tree.path_on_site(link) or ""
-            ends = [slash.end() for slash in re.finditer("/", path)][:3]
-            prefixes.update(path[:end] for end in ends if self.tree.serves(root + path[end:]))
-        return next(
-            (p for p, n in prefixes.most_common(1) if 2 * n > len(self.lost_from_root)), None
-        )
+    def has_right_root(self) -> bool:
+        return any(link not in self.dead for link in self.rooted if not link.endswith("/"))
 
 
-# == Report ========================================================================================
+# == History =======================================================================================
 
-VERDICTS = "ok", "broken", "unverified", "skipped"
+# With the patterns, these options decide which links a run meets.
+REACH_OPTIONS = (
+    "internal", "external", "depth", "accepted_hosts", "within", "ignore", "types",
+    "anchors", "strict", "sitemap", "robots", "no_redirects", "root", "site_url",
+)  # fmt: skip
+
+
+def timestamp(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 class Changes(NamedTuple):
@@ -8704,30 +9658,110 @@ class Changes(NamedTuple):
     trend: list[PastRun]
 
 
+def summary_of(results: list[Result]) -> dict[str, int]:
+    counts = Counter(result.verdict for result in results)
+    return {"total": len(results), **{verdict: counts[verdict] for verdict in VERDICTS}}
+
+
+class History:
+    """Compares a run's results with the problems that earlier runs have reported."""
+
+    def __init__(self, store: Store, crawl: Crawl, is_complete: bool) -> None:
+        self.store = store
+        self.crawl = crawl
+        self.is_complete = is_complete
+        options = crawl.setup.options
+        settings = [getattr(options, name) for name in REACH_OPTIONS]
+        patterns = [list(map(as_text, given)) for given in (options.exclude, options.include)]
+        self.reach = digest(repr((settings, patterns)))
+        self.now = time.time()
+        self.read = pages_read(crawl)
+        self.past = {problem.link: problem for problem in store.past_problems()}
+        self.open: dict[str, Problem] = {}  # What the next run must know, once this one is told.
+
+    def dated(self, result: Result) -> Result:
+        """Return a result marked as new or old."""
+        if not result.needs_attention:
+            return result
+        before = self.past.get(result.link)
+        if before and before.verdict != "broken" and result.verdict == "broken":
+            before = None  # It was only in doubt, so its death is news.
+        since = before.since if before else timestamp(self.now)
+        verdict = before.verdict if before else result.verdict
+        known_pages = set(before.pages.split("\n")) if before else set()
+        pages = {source.page for source in result.sources}
+        has_spread = result.verdict == "broken" and not pages <= known_pages
+        pages.update(
+            page for page in known_pages if page and not was_seen(page, self.read, self.crawl)
+        )
+        self.open[result.link] = Problem(
+            result.url, result.link, verdict, since, self.now, self.reach, "\n".join(pages)
+        )
+        return result._replace(new=not before or has_spread, since=since)
+
+    def changes(self, results: list[Result]) -> Changes:
+        """Compare the dated results. A problem that was out of sight is not forgotten."""
+        by_link = {result.link: result for result in results}
+        fixed = []
+        for link in self.past.keys() - self.open.keys():
+            problem = self.past[link]
+            if self.is_complete and self.is_fixed(problem, by_link.get(link)):
+                fixed.append(self.crawl.setup.display.redact(problem.url))
+            else:
+                self.open[link] = problem
+        if self.is_complete:
+            summary = summary_of(results)
+            run = PastRun(self.now, summary["total"], summary["broken"], summary["unverified"])
+            # A run that read nothing has not seen the login go.
+            is_blind = not self.crawl.pages and self.store.was_signed_in()
+            self.store.finish_run(run, signed_in=is_blind or self.crawl.is_signed_in)
+        return Changes(sorted(fixed), self.store.past_runs()[-RUNS_KEPT:])
+
+    def is_fixed(self, problem: Problem, result: Result | None) -> bool:
+        """That needs proof: the link was asked for and works, or its pages no longer have it."""
+        if result:
+            still_moves = problem.verdict == "ok" and result.moved_to
+            return result.verdict == "ok" and not (result.reason or still_moves)
+        if problem.link in self.crawl.links:
+            page, fragment = anchor_page(self.crawl, problem.link), problem.link.partition("#")[2]
+            return bool(fragment and page)
+        pages = problem.pages.split("\n")
+        is_comparable = problem.reach == self.reach and problem.pages
+        return bool(is_comparable) and all(was_seen(page, self.read, self.crawl) for page in pages)
+
+    def save(self) -> None:
+        self.store.save_problems(self.open.values())
+
+
+# == Report ========================================================================================
+
+MOST_SHAPES = 15  # Of held-back links in the statistics, unless -v asks for all.
+
+
 class Report:
     """The outcome of a run. Every format is a function of this, and it alone says pass or fail."""
 
     def __init__(
         self,
-        findings: Findings,
+        crawl: Crawl,
         results: list[Result],
         shortfall: Shortfall | None,
         notes: list[str],
         changes: Changes | None,
     ) -> None:
-        self.findings = findings
-        self.options = findings.options
+        setup = crawl.setup
+        self.crawl = crawl
+        self.options = setup.options
         self.results = results
         self.problems = [result for result in results if result.needs_attention]
-        self.shortfall = shortfall and findings.display.redact(shortfall.message)
+        self.shortfall = shortfall and setup.display.redact(shortfall.message)
         self.notes = notes
         self.fixed = changes.fixed if changes else None
         self.trend = changes.trend if changes else []
-        self.orphans = findings.orphans() if self.options.sitemap else None
-        start_urls = map(findings.display.link, findings.driver.setup.start_urls)
-        self.targets = [*start_urls, *findings.tree.targets.values()]
+        self.orphans = orphans(crawl) if self.options.sitemap else None
+        self.targets = [*map(setup.display.link, setup.start_urls), *setup.tree.targets.values()]
         self.ended = time.time()
-        self.seconds = time.monotonic() - findings.driver.began
+        self.seconds = time.monotonic() - crawl.began
 
     def __repr__(self) -> str:
         return f"<Report {self.summary}>"
@@ -8776,7 +9810,8 @@ class Report:
 
     def with_sources(self, results: list[Result]) -> list[Result]:
         """Find the places of just these results, where asking one would find those of all."""
-        self.findings.places.prepare(result.link for result in results)
+        if results:
+            results[0].places.prepare(r.link for r in results if r.own_sources is None)
         return results
 
     def statistics(self) -> list[str]:
@@ -8794,7 +9829,21 @@ class Report:
             new = sum(bool(result.new) for result in self.problems)
             old = len(self.problems) - new
             lines.append(f"{new} new, {old} as before, {len(self.fixed)} fixed.")
-        return lines
+        return [*lines, *self.advice_on_actions()]
+
+    def advice_on_actions(self) -> Iterator[str]:
+        """List the shapes of the links that were held back, ready to be pasted into a command."""
+        urls = map(self.crawl.setup.display.redact, held_back(self.crawl.visits.values()))
+        shapes = Counter(map(safe_pattern, urls)).most_common()
+        if not shapes:
+            return
+        import shlex
+
+        shown = shapes if self.options.verbose else shapes[:MOST_SHAPES]
+        yield "These links were held back. Add the option for each kind that only reads:"
+        yield from (f"{count:7}  --safe {shlex.quote(pattern)}" for pattern, count in shown)
+        if len(shown) < len(shapes):
+            yield f"and {len(shapes) - len(shown)} rarer kinds, which -v lists."
 
     def omissions(self) -> Iterator[str]:
         """Say what was left out, and which option changes that."""
@@ -8806,111 +9855,22 @@ class Report:
             yield f"{timeouts} timed out after {self.options.timeout:g} s (--timeout)"
         if self.orphans:
             yield f"{counted(len(self.orphans), 'page')} in the sitemap that nothing links to"
-        if self.orphans and self.findings.has_blind_spots:
+        if self.orphans and any(map(may_hide_pages, self.results)):
             yield "the orphans may be linked from pages that were not read"
         yield from self.notes
 
 
-def summary_of(results: list[Result]) -> dict[str, int]:
-    counts = Counter(result.verdict for result in results)
-    return {"total": len(results), **{verdict: counts[verdict] for verdict in VERDICTS}}
+def may_hide_pages(result: Result) -> bool:
+    is_dead_end = result.status in (404, 410) or result.reason in ("anchor", "soft-404", "action")
+    return result.internal and result.verdict != "ok" and not (is_dead_end or result.flag)
 
 
 def remedy_for(result: Result) -> str:
-    if result.reason == "ignored" and mark_of(result.link) == Mark.UNROOTED:
+    if result.reason == "ignored" and result.flag is Flag.UNROOTED:
         return "--root"
     if result.reason == "ignored" and result.internal and not result.redirects:
         return "--internal"
     return REASONS[result.reason or ""].remedy
-
-
-# == History =======================================================================================
-
-# With the patterns, these options decide which links a run meets.
-REACH_OPTIONS = (
-    "internal", "external", "depth", "accepted_hosts", "within", "ignore", "types",
-    "anchors", "strict", "sitemap", "robots", "no_redirects", "root", "site_url",
-)  # fmt: skip
-
-
-def timestamp(seconds: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
-
-
-class History:
-    """Compares a run's results with the problems that earlier runs have reported."""
-
-    def __init__(self, store: Store, findings: Findings, is_complete: bool) -> None:
-        self.store = store
-        self.findings = findings
-        self.is_complete = is_complete
-        options = findings.options
-        settings = [getattr(options, name) for name in REACH_OPTIONS]
-        patterns = [list(map(as_text, given)) for given in (options.exclude, options.include)]
-        self.reach = digest(repr((settings, patterns)))
-        self.now = time.time()
-        self.past = {problem.link: problem for problem in store.past_problems()}
-        self.open: dict[str, Problem] = {}  # What the next run must know, once this one is told.
-
-    def dated(self, result: Result) -> Result:
-        """Return a result marked as new or old."""
-        if not result.needs_attention:
-            return result
-        before = self.past.get(result.link)
-        if before and before.verdict != "broken" and result.verdict == "broken":
-            before = None  # It was only in doubt, so its death is news.
-        since = before.since if before else timestamp(self.now)
-        verdict = before.verdict if before else result.verdict
-        pages = "\n".join({source.page for source in result.sources})
-        self.open[result.link] = Problem(
-            result.url, result.link, verdict, since, self.now, self.reach, pages
-        )
-        return result._replace(new=not before, since=since)
-
-    def changes(self, results: list[Result]) -> Changes:
-        """Compare the dated results. A problem that was out of sight is not forgotten."""
-        # A page that has only just gone may be back tomorrow, with all that lay behind it.
-        just_gone = any(
-            r.internal and r.new and r.reason in ("status", "soft-404") for r in results
-        )
-        saw_all = not (just_gone or self.findings.has_blind_spots)
-        fixed = []
-        for link in self.past.keys() - self.open.keys():
-            problem = self.past[link]
-            if self.is_complete and (
-                self.works_again(problem) or self.was_removed(problem, saw_all)
-            ):
-                fixed.append(self.findings.display.redact(problem.url))
-            else:
-                self.open[link] = problem
-        if self.is_complete:
-            summary = summary_of(results)
-            run = PastRun(self.now, summary["total"], summary["broken"], summary["unverified"])
-            # A run that read nothing has not seen the login go.
-            is_blind = not self.findings.pages and self.store.was_signed_in()
-            self.store.finish_run(run, signed_in=is_blind or bool(self.findings.driver.last_look))
-        return Changes(sorted(fixed), self.store.past_runs()[-RUNS_KEPT:])
-
-    def works_again(self, problem: Problem) -> bool:
-        url, _, fragment = problem.link.partition("#")
-        visit = self.findings.visits.get(url)
-        if not (visit and visit.chain and visit.verdict is OK):
-            return False
-        if fragment:
-            page = self.findings.crawler.anchors.pages.get(url)
-            return bool(page and not lacks_anchor(page, fragment))
-        return not (problem.verdict == "ok" and moved_to(visit.chain))
-
-    def was_removed(self, problem: Problem, saw_all: bool) -> bool:
-        every_link: list[Collection[str]] = [self.findings.visits]
-        every_link += self.findings.crawler.link_depths.values()
-        if problem.reach != self.reach or any(problem.link in links for links in every_link):
-            return False
-        unread = set(problem.pages.split("\n")) - self.findings.pages_read
-        return not unread or (saw_all and unread.isdisjoint(self.findings.actions))
-
-    def save(self) -> None:
-        self.store.save_problems(self.open.values())
 
 
 # == Formats =======================================================================================
@@ -8918,9 +9878,9 @@ class History:
 FEW_PLACES = 5
 
 
-def status_line(result: Result) -> str:
-    """Return a result's line in the `lines` format."""
-    return f"{'redirect' if result.fails and result.moved_to else result.label}: {result.url}"
+def line_label(result: Result) -> str:
+    """Return what stands before a result's URL in the `lines` format."""
+    return "redirect" if result.fails and result.moved_to else result.label
 
 
 def is_dead_url(result: Result) -> bool:
@@ -9024,7 +9984,7 @@ def as_lines(report: Report) -> Iterator[str]:
     for result in report.listed():
         is_wanted = lists_all or result.fails or result.verdict == "broken" or is_dead_url(result)
         if is_wanted and result.verdict != "skipped":
-            yield status_line(result)
+            yield f"{line_label(result)}: {result.url}"
 
 
 def plain_lines(result: Result, most_places: int) -> Iterator[str]:
@@ -9154,7 +10114,7 @@ def annotations_for(result: Result, tree: Tree) -> Iterator[str]:
 def as_github(report: Report) -> Iterator[str]:
     for result in listed_places(report):
         if result.is_problem or result.moved_to:
-            yield from annotations_for(result, report.findings.tree)
+            yield from annotations_for(result, report.crawl.setup.tree)
     for title, urls in url_lists(report).items():
         yield from (workflow_command("notice", url, title=title) for url in urls)
     if report.shortfall:
@@ -9197,29 +10157,34 @@ class Patcher:
     """Writes the fixes of a report into copies of its files."""
 
     def __init__(self, report: Report) -> None:
-        self.tree = report.findings.tree
-        self.pages = report.findings.pages
+        self.tree = report.crawl.setup.tree
+        self.pages = report.crawl.pages
         self.fixes = {result.link: result.fix for result in report.results if result.fix}
         self.files = FileServer(self.tree, PageReader(report.options))
 
     def files_to_fix(self) -> Iterator[str]:
         for url, page in sorted(self.pages.items()):
             links = page.links if is_file(url) and page.kind in EXTRACTORS else []
+            links += [flagged.link for flagged in page.flagged if is_file(url)]
             if any(link in self.fixes or link.partition("#")[0] in self.fixes for link in links):
                 yield url
 
     def fixed(self, file: str, data: bytes) -> bytes:
-        kind, linker = self.files.reading_of(file)
+        kind, linker, is_source = self.files.reading_for(file)
         mark, codec = byte_order_mark(data), charset_of(data[:CHUNK], "", kind or "")
         body, encoding = data[len(mark) :], codec or "utf-8"
         text = text_of(data, codec)
-        links = EXTRACTORS[kind or ""]([text], False)
+        links = EXTRACTORS[kind or ""]([text], Wants(is_source=is_source))
 
         def link_of(value: str) -> str:
-            return linker.join([value], file, links.base, encoding)[0]
+            return linker.join([value], file, links.base, encoding)[0][0]
 
-        is_source = isinstance(linker, SourceLinker)
-        new_values = (self.new_value(value, link_of, is_source) for value in links.values)
+        # A link that is excused, or is a template, stays as it is.
+        left = {n for n, flag, _ in self.pages[file].flagged if flag is not Flag.OUTSIDE}
+        new_values = (
+            None if n in left else self.new_value(value, link_of, bool(linker.site))
+            for n, value in enumerate(links.values)
+        )
         if not encoding.startswith("utf"):
             new_values = (new and escape(new, UNSAFE) for new in new_values)
         with contextlib.suppress(UnicodeError):
@@ -9257,10 +10222,9 @@ class Patcher:
             return target.partition(":")[2] if old.startswith("//") and target[4] == "s" else target
         path, mark, query = old.partition("?")
         candidates = [parent_of(path) + name_of(target)]
-        # Among a generator's sources we accept more than it does, except from page to page.
-        if not is_source or (file_kind(target) in MARKDOWN_KINDS and not path.startswith("/")):
+        if not is_source:  # We cannot know that a generator would publish a file in another folder.
             candidates += sorted(self.paths_like(path, target), key=len)
-        new = next((c for c in candidates if c and link_of(c).removesuffix(LISTING) == target), "")
+        new = next((each for each in candidates if each and link_of(each) == target), "")
         return new and (new if old.isascii() else readable(new)) + mark + query
 
     def paths_like(self, path: str, target: str) -> Iterator[str]:
@@ -9310,231 +10274,65 @@ def as_patch(report: Report) -> Iterator[str]:
 
 # == Review page ===================================================================================
 
-# The page holds every row as plain HTML, so it can be read with scripts off. Its script only
-# chooses rows and regroups them by page, and keeps that choice in the address after the #.
+# The page holds every row as plain HTML, folded by the browser's own <details>, so it can be read
+# with scripts off. Its script only hides the rows that the filters in the address leave out.
 
 ASK_OWNER = "If it lasts, replace or remove the link, or tell whoever runs that site."
 LOOK = "Open it in a browser to see whether it works."
-GONE = "There is nothing at this address. Correct the link, or remove it."
-# What each reason, or each status, means to someone who is no programmer, and what to do.
+# What each reason or status means to someone who is no programmer: a title, and what to do.
 EXPLANATIONS = {
-    "404": GONE,
-    "410": GONE,
-    "401": "This asks for a password. Remove the link unless your readers have one.",
-    "403": "Visitors are not allowed to see this. Have it opened to them, or remove the link.",
-    "status": f"The server could not show this address. {ASK_OWNER}",
-    "anchor": "The page is there, but not the section after #. Point the link at one that is.",
-    "soft-404": f"The site shows what it shows for addresses that do not exist. {LOOK}",
-    "dns": "No site has this name. Check its spelling; the site may have closed.",
-    "connect": f"The site could not be reached. {ASK_OWNER}",
-    "tls": f"Browsers warn that this site is not secure. {ASK_OWNER}",
-    "timeout": f"The site did not answer in time. {ASK_OWNER}",
-    "protocol": f"The answer was garbled or cut off. {ASK_OWNER}",
-    "bad-url": "This is no valid address. Look for a typing error in the link.",
-    "redirect-loop": f"This address sends visitors round in a circle. {ASK_OWNER}",
-    "whitespace": "There are spaces around the address. Delete them.",
-    "rate-limit": f"The site asked the checker to slow down. {LOOK}",
-    "refused": f"The site turns programs away. {LOOK}",
-    "login": "This leads to a sign-in page. Sign in, and see whether it works.",
-    "too-large": "The page is there, but is too large for its own links to be checked.",
-    "encoding": "The page is there, but is packed in a way that the checker cannot read.",
-    "trap": "This address repeats itself. Look for a link that lacks its first /.",
-    "host-down": "The whole site was not answering. Run the check again later.",
-    "offline": "The checker had no way to the internet. Run it again where it has.",
-    "unbuilt": "Only the site generator knows where this leads. Check the built site.",
-    "ignored": "Links of this kind were left out on purpose.",
-    "excluded": "This address was left out on purpose.",
-    "scheme": "This is no web address, but one for mail, a phone or the like.",
-    "robots": "The site asks programs to keep out of this address.",
-    "action": "Opening this while signed in might change something, so it was left alone.",
-    "variant": "This is one of very many views of the same page.",
-    "nofollow": "The page that links here asks programs not to follow its links.",
-    "template": "The site generator makes this address. Check the built site.",
-    "baseline": "This problem is already on the list of known ones.",
+    "404": "Not found. There is nothing at this address. Correct the link, or remove it.",
+    "410": "Removed. There is nothing at this address. Correct the link, or remove it.",
+    "401": "Needs a password. Remove the link unless your readers have one.",
+    "403": "Forbidden. Have it opened to visitors, or remove the link.",
+    "moved": "Moved.",
+    "status": f"Server error. It could not show this address. {ASK_OWNER}",
+    "anchor": "Missing section. The page is there, but not the part after #. Link to one that is.",
+    "soft-404": f"Perhaps gone. The site answers as it does for any unknown address. {LOOK}",
+    "dns": "Unknown site. Check the spelling of its name; the site may have closed.",
+    "connect": f"No connection. The site could not be reached. {ASK_OWNER}",
+    "tls": f"Not secure. Browsers warn against this site. {ASK_OWNER}",
+    "timeout": f"Too slow. The site did not answer in time. {ASK_OWNER}",
+    "protocol": f"Garbled answer. {ASK_OWNER}",
+    "bad-url": "Invalid address. Look for a typing error in the link.",
+    "redirect-loop": f"Endless redirect. It sends visitors round in a circle. {ASK_OWNER}",
+    "mixed-content": "Blocked as insecure. Change its http:// to https://.",
+    "whitespace": "Stray spaces. Delete those around the address.",
+    "rate-limit": f"Asked to slow down. {LOOK}",
+    "refused": f"Programs refused. {LOOK}",
+    "login": "Needs signing in. Sign in, and see whether it works.",
+    "issuer": f"Incomplete certificate. Most browsers get past that. {LOOK}",
+    "script": f"Needs a script. Only a browser can tell what this does. {LOOK}",
+    "variant": "Endless views. These addresses stopped showing anything new, so the rest were left.",
+    "too-large": "Too large. The page is there, but its own links were not checked.",
+    "encoding": "Unreadable. The page is there, but is packed in a way that the checker lacks.",
+    "trap": "Repeating address. Look for a link that lacks its first /.",
+    "host-down": "Site down. Run the check again later.",
+    "offline": "No internet. Run the check again where there is a connection.",
+    "unbuilt": "Needs the build. Only the site generator knows where this leads.",
+    "host-rule": "Needs the host. It answers this address itself, so check the published site.",
+    "git-ignored": "Not in git. The file is on this computer only. Add it, or remove the link.",
+    "example": "Example address. It may be meant for the reader's own computer or site.",
+    "ignored": "Left out. Links of this kind were not checked, on purpose.",
+    "excluded": "Excluded. This address was left out on purpose.",
+    "excused": "Excused. The page says not to check this link.",
+    "unchanged": "Unchanged. Only new lines were checked.",
+    "scheme": "No web address. It is for mail, a phone or the like.",
+    "robots": "Closed to programs. The site asks them to keep out of this address.",
+    "action": "Held back. Opening this while signed in might change something.",
+    "nofollow": "Not followed. The page that links here asks programs not to.",
+    "template": "Template. The site generator makes this address.",
+    "baseline": "Known problem. It is already on the list.",
 }
-MOST_SOUND_ROWS = 5000  # Of working or skipped links, unless all are asked for.
-
-REVIEW_STYLE = """
-:root { color-scheme: light dark; --page: #f6f7f9; --card: #fff; --ink: #1c2128; --dim: #59636e;
-  --line: #d8dee4; --link: #0b5cad; --broken: #c4262e; --unverified: #946200; --ok: #1a7f37 }
-@media (prefers-color-scheme: dark) { :root { --page: #0f1318; --card: #181d24; --ink: #e6eaf0;
-  --dim: #9aa4b0; --line: #303842; --link: #79b8ff; --broken: #ff7b72; --unverified: #e3b341;
-  --ok: #56d364 } }
-* { box-sizing: border-box }
-[hidden] { display: none !important }
-body { margin: 0 auto; max-width: 72rem; padding: 1rem; background: var(--page); color: var(--ink);
-  font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere }
-h1 { margin: .5rem 0 0; font-size: 1.7rem }
-h2 { margin: 1.5rem 0 .5rem; font-size: 1.2rem }
-h3 { margin: 0 0 .5rem; font-size: 1rem }
-p { margin: .2rem 0 }
-ul { margin: .2rem 0; padding-left: 1.2rem }
-a { color: var(--link) }
-small, code, summary, .dim { color: var(--dim) }
-code { display: block }
-.broken, .new { --tone: var(--broken) }
-.unverified { --tone: var(--unverified) }
-.ok, .fixed { --tone: var(--ok) }
-.redirected { --tone: var(--link) }
-.skipped, .orphan { --tone: var(--dim) }
-nav, .panels { display: grid; gap: .75rem; margin: 1rem 0 }
-nav { grid-template-columns: repeat(auto-fit, minmax(6.5rem, 1fr)) }
-.panels { grid-template-columns: repeat(auto-fit, minmax(16rem, 1fr)) }
-nav a, .panel, article { background: var(--card); border: 1px solid var(--line); border-radius: 6px;
-  padding: .6rem .8rem; color: inherit; text-decoration: none }
-nav b { display: block; font-size: 1.6rem; color: var(--tone) }
-.bar { display: flex; flex-wrap: wrap; font-size: .9rem; color: inherit; text-decoration: none }
-.bar span { flex: 1 1 80% }
-.bar:hover span { text-decoration: underline }
-.panel i { display: block; height: 5px; min-width: 3px; margin-bottom: .4rem; border-radius: 3px;
-  background: var(--tone) }
-.bar u { flex-basis: 100% }
-.trend { display: flex; align-items: end; gap: 2px; height: 6rem }
-.trend i { flex: 1; max-width: 1.5rem; min-height: 2px; margin: 0 }
-form { display: flex; flex-wrap: wrap; gap: .5rem; align-items: center; padding-top: .5rem }
-input, select, button { font: inherit; padding: .4rem .6rem }
-select, input[type=search] { flex: 1 1 9rem; width: 9rem }
-article { margin: .4rem 0; border-left: 4px solid var(--tone, var(--dim));
-  content-visibility: auto; contain-intrinsic-size: auto 7rem }
-article b { color: var(--tone); margin-right: .3rem }
-article > div + div { margin-top: .6rem }
-mark { padding: 0 .4rem; margin-right: .4rem; border-radius: 4px; font-weight: 600;
-  background: var(--tone); color: var(--card) }
-summary { cursor: pointer }
-@media print { form, button { display: none } article { content-visibility: visible } }
-"""
-REVIEW_SCRIPT = """
-const STEP = 100, form = document.querySelector("form"), fields = [...form.elements];
-const all = (node, selector) => [...node.querySelectorAll(selector)];
-const make = (tag, ...children) => {
-  const node = document.createElement(tag);
-  node.append(...children);
-  return node;
-};
-const lists = all(document, "section").map(section => ({
-  section,
-  rows: all(section, "article").map(node => ({ node, places: all(node, "li[data-page]") })),
-  more: section.appendChild(make("button")),
-}));
-const [byPage, ...byLink] = lists;
-const pageOf = place => place.firstChild.textContent;
-const textOf = row => row.text ??=
-  all(row.node, "b, a, span, q").map(node => node.textContent).join(" ").toLowerCase();
-let view;
-
-function matches(row) {
-  const facts = row.node.dataset;
-  return ["host", "reason", "new"].every(name => !view[name] || facts[name] === view[name])
-    && (!view.page || row.places.some(place => pageOf(place) === view.page))
-    && view.q.toLowerCase().split(" ").every(word => !word || textOf(row).includes(word));
+TAG_WORDS = {
+    "a": "link without text",
+    "img": "image",
+    "link": "stylesheet or icon",
+    "meta": "preview image or refresh",
+    "style": "in a style",
+    "loc": "sitemap entry",
 }
-function withPlaces(tag, row, places) {
-  const copies = nodes => nodes.map(node => node.cloneNode(true));
-  const node = make(tag, ...copies(all(row.node, ":scope > p")), make("ul", ...copies(places)));
-  node.className = row.node.className;
-  return node;
-}
-function linkItem(row) {
-  const here = place => pageOf(place) === view.page;
-  return () => view.page ? withPlaces("article", row, row.places.filter(here)) : row.node;
-}
-function pageItems(rows) {
-  const pages = new Map();
-  for (const row of rows) for (const place of row.places) {
-    const page = pageOf(place);
-    if (view.page && page !== view.page) continue;
-    if (!pages.has(page)) pages.set(page, { title: place.firstChild, links: new Map() });
-    const { links } = pages.get(page);
-    (links.get(row) ?? links.set(row, []).get(row)).push(place);
-  }
-  const worst = [...pages.values()].sort((a, b) => b.links.size - a.links.size);
-  return worst.map(({ title, links }) => () => {
-    const heading = make("h3", title.cloneNode(true), " ", make("small", links.size + " to fix"));
-    const node = make("article", heading, ...[...links].map(pair => withPlaces("div", ...pair)));
-    all(node, "li > :first-child").forEach(page => page.remove());
-    return node;
-  });
-}
-function draw(list, limit) {
-  const { section, items, more } = list, rows = section.querySelector(".rows");
-  rows.replaceChildren();
-  for (const item of items.slice(0, limit)) rows.append(item());
-  list.limit = limit;
-  more.hidden = items.length <= limit;
-  more.textContent = `Show more (${items.length - limit} left)`;
-}
-function show() {
-  const hash = location.hash.slice(1);
-  const given = new URLSearchParams(hash.includes("=") ? hash : { show: hash });
-  view = {};
-  for (const field of fields) {
-    const value = given.get(field.name) ?? "";
-    if (field.type === "checkbox") field.checked = value === "1";
-    else if (field.value !== value) field.value = value;
-    view[field.name] = field.type === "checkbox" ? value : field.value;
-  }
-  const narrowed = ["q", "page", "host", "reason", "new"].some(name => view[name]);
-  const chosen = ({ section: { id } }) => view.show ? id === view.show
-    : view.by ? ["broken", "unverified", "redirected"].includes(id) : !(narrowed && id === "new");
-  for (const list of byLink) list.kept = chosen(list) ? list.rows.filter(matches) : [];
-  for (const list of byLink) list.items = view.by ? [] : list.kept.map(linkItem);
-  byPage.items = view.by ? pageItems(byLink.flatMap(list => list.kept)) : [];
-  for (const list of lists) {
-    const count = list.section.querySelector("h2 small"), total = count.dataset.total;
-    const isUnlisted = !list.rows.length && list !== byPage && chosen(list) && !narrowed;
-    list.section.hidden = !list.items.length && !isUnlisted;
-    count.textContent = !total ? list.items.length
-      : narrowed ? `${list.items.length} of ${total}` : total;
-    draw(list, STEP);
-  }
-  document.getElementById("nothing").hidden = lists.some(list => !list.section.hidden);
-}
-function offer(name, values) {
-  for (const value of [...new Set(values)].filter(Boolean).sort()) {
-    form.elements[name].append(new Option(value, value));
-  }
-}
-const rows = byLink.flatMap(list => list.rows);
-offer("page", rows.flatMap(row => row.places.map(pageOf)));
-offer("host", rows.map(row => row.node.dataset.host));
-offer("reason", rows.map(row => row.node.dataset.reason));
-for (const list of lists) list.more.onclick = () => {
-  const first = list.limit;
-  draw(list, first * 4);
-  const next = list.section.querySelector(".rows").children[first];
-  next.tabIndex = -1;
-  next.focus();
-};
-for (const link of all(document, "a[data-view]")) {
-  link.href = "#" + link.dataset.view;
-  link.onclick = () => form.scrollIntoView();
-}
-form.oninput = ({ target }) => {
-  const hash = "#" + new URLSearchParams([...new FormData(form)].filter(([, value]) => value));
-  history[target.name === "q" && view.q ? "replaceState" : "pushState"](null, "", hash);
-  show();
-};
-form.onsubmit = event => event.preventDefault();
-onhashchange = onafterprint = show;
-onbeforeprint = () => {
-  lists.forEach(list => draw(list, Infinity));
-  all(document, "details").forEach(details => details.open = true);
-};
-form.hidden = false;
-show();
-"""
-REVIEW_FORM = """<form hidden autocomplete="off">
-<select name="by" aria-label="View"><option value="">By link<option value="page">By page</select>
-<select name="show" aria-label="List"><option value="">All lists%s</select>
-<select name="page" aria-label="Page"><option value="">Any page</select>
-<select name="host" aria-label="Host"><option value="">Any host</select>
-<select name="reason" aria-label="Reason"><option value="">Any reason</select>
-<input name="q" type="search" placeholder="Search" aria-label="Search">
-<label%s><input name="new" type="checkbox" value="1"> New only</label></form>
-<p id="nothing" hidden>Nothing matches. <a href="#">Show everything</a></p>
-<section id="pages" hidden><h2>Pages <small></small></h2><div class="rows"></div></section>"""
 LIST_TITLES = {
-    "new": "New since the last run",
     "fixed": "Fixed since the last run",
     "broken": "Broken",
     "unverified": "Unverified",
@@ -9543,15 +10341,284 @@ LIST_TITLES = {
     "skipped": "Skipped",
     "ok": "Working",
 }
+TO_FIX = "broken", "unverified", "redirected"  # The most pressing first.
+MOST_SOUND_ROWS = 5000  # Of working or skipped links, unless all are asked for.
+
+REVIEW_STYLE = """
+:root { color-scheme: light dark; --page: #f6f7f9; --card: #fff; --ink: #1c2128; --dim: #59636e;
+  --line: #d8dee4; --link: #0b5cad; --broken: #c4262e; --unverified: #946200; --ok: #1a7f37 }
+@media screen and (prefers-color-scheme: dark) { :root { --page: #0f1318; --card: #181d24;
+  --ink: #e6eaf0; --dim: #9aa4b0; --line: #303842; --link: #79b8ff; --broken: #ff7b72;
+  --unverified: #e3b341; --ok: #56d364 } }
+* { box-sizing: border-box }
+[hidden] { display: none !important }
+body { margin: 0 auto; max-width: 72rem; padding: 1rem; background: var(--page); color: var(--ink);
+  font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere }
+h1, h3, p, ul { margin: .2rem 0 }
+h2 { display: inline; font-size: 1.2rem }
+a { color: var(--link) }
+small, code, .dim { color: var(--dim) }
+code { display: block }
+.broken, .new { --tone: var(--broken) }
+.unverified { --tone: var(--unverified) }
+.ok, .fixed { --tone: var(--ok) }
+.redirected { --tone: var(--link) }
+.skipped, .orphan { --tone: var(--dim) }
+nav, .panels, form { display: flex; flex-wrap: wrap; gap: .6rem; margin: 1rem 0 }
+nav a, select, input[type=search] { flex: 1 1 7rem; width: 7rem }
+.panel { flex: 1 1 16rem }
+nav a, .panel, article, #filtered { background: var(--card); border: 1px solid var(--line);
+  border-radius: 6px; padding: .6rem .8rem; color: inherit; text-decoration: none }
+nav b { display: block; font-size: 1.6rem }
+nav b, article b { color: var(--tone) }
+.panel a { display: block; color: inherit; text-decoration: none }
+.panel a b { float: right }
+.panel i { display: block; height: 5px; min-width: 3px; background: var(--tone) }
+.trend { display: flex; align-items: end; gap: 2px; height: 6rem }
+.trend i { flex: 1; max-width: 1.5rem; min-height: 2px }
+input, select { font: inherit; padding: .4rem .6rem }
+article { margin: .4rem 0; border-left: 4px solid var(--tone); break-inside: avoid }
+mark { padding: 0 .4rem; border-radius: 4px; background: var(--tone); color: var(--card) }
+summary { cursor: pointer; margin: .4rem 0 }
+@media print {
+  form, #filtered a, body:not([data-show]) :is(#ok, #skipped) { display: none }
+  .group::details-content { content-visibility: visible }
+}
+"""
+REVIEW_SCRIPT = """
+const all = (selector, node = document) => [...node.querySelectorAll(selector)];
+const form = document.querySelector("form"), fields = [...form.elements];
+const folds = all("details[data-key]");
+
+function readFilters() {
+  const given = new URLSearchParams(location.hash.slice(1));
+  for (const field of fields) {
+    const value = given.get(field.name) ?? "";
+    // A filter that this report no longer offers still holds, and matches nothing.
+    if (field.options && ![...field.options].some(option => option.value === value)) {
+      field.add(new Option(value, value));
+    }
+    field.value = value;
+  }
+  return Object.fromEntries(new FormData(form));
+}
+function show() {
+  const { by, q, ...facts } = readFilters(), words = q.toLowerCase().split(" ").filter(Boolean);
+  const byPage = Boolean(by || facts.page), chosen = Object.entries(facts).filter(([, v]) => v);
+  let shown = 0;
+  for (const row of all("article")) {
+    const text = words.length ? `${row.dataset.page} ${row.textContent}`.toLowerCase() : "";
+    row.hidden = byPage !== "page" in row.dataset || !words.every(word => text.includes(word))
+      || chosen.some(([name, value]) => row.dataset[name] !== value);
+    shown += !row.hidden;
+  }
+  const filters = fields.filter(field => field.value && field.name !== "by").map(field =>
+    `${field.ariaLabel}: ${field.selectedOptions?.[0].text ?? field.value}`);
+  for (const group of all(".group")) {
+    const count = all("article:not([hidden])", group).length;
+    group.hidden = !count && Boolean(filters.length || byPage || group.closest("#pages"));
+    all(":scope > summary > output", group)[0].value = filters.length ? `(${count} shown)` : "";
+    if (count && (facts.page || facts.show === group.id)) group.open = true;
+  }
+  const notice = document.getElementById("filtered");
+  notice.hidden = !filters.length;
+  notice.firstChild.textContent = `Filtered. ${filters.join("; ")}. ${shown || "Nothing"} found. `;
+  document.body.toggleAttribute("data-show", Boolean(facts.show));
+}
+// What is folded is kept in the history, so that a reload or Back finds the same place.
+function remember(address) {
+  const open = Object.fromEntries(folds.map(fold => [fold.dataset.key, fold.open]));
+  history.replaceState(open, "", address);
+}
+document.onclick = ({ target }) => target.closest("summary") && setTimeout(remember);
+form.oninput = () => {
+  remember("#" + new URLSearchParams([...new FormData(form)].filter(([, value]) => value)));
+  show();
+};
+form.onsubmit = event => event.preventDefault();
+all("a[data-view]").forEach(link => link.href = "#" + link.dataset.view);
+onhashchange = show;
+form.hidden = false;
+show();
+folds.forEach(fold => fold.open = history.state?.[fold.dataset.key] ?? fold.open);
+"""
 
 
 def hyperlink(url: str) -> str:
+    """A link opens in a new tab, which leaves the report where it is."""
     text = html.escape(readable(url))
-    return f'<a href="{html.escape(url)}">{text}</a>' if is_web(url) else f"<span>{text}</span>"
+    return f'<a href="{html.escape(url)}" target="_blank">{text}</a>' if is_web(url) else text
 
 
 def host_shown(result: Result) -> str:
     return readable(f"/{site_of(result.url)}/").strip("/")
+
+
+def explanation_key(result: Result) -> str:
+    if result.moved_to:
+        return "moved"
+    is_plain_status = result.reason == "status" and result.label in EXPLANATIONS
+    return result.label if is_plain_status else result.reason or ""
+
+
+def title_for(key: str) -> str:
+    return EXPLANATIONS.get(key, "Working").partition(".")[0]
+
+
+def advice_for(result: Result, fragment: str) -> str:
+    """Return, as HTML, what a result means and what to do. `fragment` is the link's own."""
+    if result.moved_to and result.redirects and not result.fix:
+        where = hyperlink(result.redirects[-1].url)
+        return f"This now leads to {where}, so the page itself may be gone. {LOOK}"
+    if result.moved_to:
+        address = result.moved_to.partition("#")[0] + fragment if fragment else result.moved_to
+        return f"Use {hyperlink(address)} instead."
+    said = [html.escape(EXPLANATIONS.get(explanation_key(result), "").partition(". ")[2])]
+    if result.hint:
+        said.append(f"Did you mean {hyperlink(result.hint)}?")
+    if result.redirects:
+        said.append(f"It leads on to {hyperlink(result.redirects[-1].url)}.")
+    asides = result.detail, result.since and not result.new and f"since {result.since[:10]}"
+    return " ".join(said + [f"<small>({html.escape(aside)})</small>" for aside in asides if aside])
+
+
+def occurrences_line(sources: list[Source]) -> str:
+    """Describe all the occurrences of a link on one page, by the first of them."""
+    first, numbers = sources[0], list(dict.fromkeys(str(source.line) for source in sources))
+    kind = f"<em>{html.escape(TAG_WORDS.get(first.tag, first.tag))}</em>"
+    text = f"<q>{html.escape(first.text)}</q>" if first.text else ""
+    written = f"<code>{html.escape(first.html)}</code>" if first.html else ""
+    lines = f"<small>line {first_of(numbers, FEW_PLACES)}</small>"
+    return f"{'' if first.tag == 'a' and text else kind} {text} {lines}{written}"
+
+
+def by_page(sources: Iterable[Source]) -> dict[str, list[Source]]:
+    pages = defaultdict(list)
+    for source in sources:
+        pages[source.page].append(source)
+    return pages
+
+
+def review_row(result: Result, sources: list[Source], content: str, page: str = "") -> str:
+    name, key = group_of(result), explanation_key(result)
+    facts = {"show": name, "reason": key, "host": host_shown(result), "page": page}
+    facts["new"] = "1" if result.new else ""
+    data = "".join(f' data-{field}="{html.escape(fact)}"' for field, fact in facts.items() if fact)
+    fragments = {result.places.fragments.get(source, "") for source in sources} or {""}
+    advice = dict.fromkeys(
+        advice_for(result, fragment) for fragment in sorted(fragments)[:FEW_PLACES]
+    )
+    status = result.redirects[0].status if result.moved_to and result.redirects else result.label
+    mark = "<mark>New</mark> " if result.new else ""
+    title = f"{mark}<b>{title_for(key)}</b> {hyperlink(result.url)} <small>{status}</small>"
+    return f'<article class="{name}"{data}><p>{title}<p class="dim">{" ".join(advice)}</p>{content}</article>'
+
+
+def fold(key: str, title: str, content: Iterable[str], attributes: str = "") -> str:
+    summary = f"<summary>{title} <output></output></summary>"
+    return (
+        f'<details data-key="{html.escape(key)}" {attributes}>{summary}{"".join(content)}</details>'
+    )
+
+
+def link_row(result: Result) -> str:
+    """Return a link's row, with a line for each page that has it."""
+    name = group_of(result)
+    sources = [] if name == "ok" else result.sources[: None if name in TO_FIX else 1]
+    pages = by_page(sources).items()
+    lines = [f"<li>{hyperlink(page)} {occurrences_line(here)}" for page, here in pages]
+    content = f"<ul>{''.join(lines[:FEW_PLACES])}</ul>"
+    if rest := lines[FEW_PLACES:]:
+        content += fold(
+            result.url, f"and {counted(len(rest), 'more page')}", ["<ul>", *rest, "</ul>"]
+        )
+    return review_row(result, sources, content)
+
+
+def page_folds(results: Iterable[Result]) -> dict[str, str]:
+    """Return a fold for each page that has links to fix, those with the most broken ones first."""
+    rows: dict[str, list[str]] = defaultdict(list)
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for result in results:
+        for page, sources in by_page(result.sources).items():
+            counts[page][group_of(result)] += 1
+            rows[page].append(
+                review_row(result, sources, occurrences_line(sources), readable(page))
+            )
+    folds = {}
+    for page in sorted(rows, key=lambda page: ([-counts[page][name] for name in TO_FIX], page)):
+        tally = ", ".join(f"{count} {name}" for name, count in counts[page].items())
+        title = f"{hyperlink(page)} <small>{tally}</small>"
+        folds[readable(page)] = fold(f"page {page}", title, rows[page], 'class="group"')
+    return folds
+
+
+def view_link(section: str, content: str, **filters: str) -> str:
+    """Return a link to a filtered view. Without scripts it leads to a whole section."""
+    view = html.escape(urlencode(filters or {"show": section}))
+    return f'<a class="{section}" href="#{section}" data-view="{view}">{content}</a>'
+
+
+def bar_chart(
+    title: str, field: str, values: Iterable[str], label: Callable[[str], str] = str
+) -> str:
+    """Chart the commonest values that a field has among the broken links."""
+    top = Counter(values).most_common(8)
+    bars = []
+    for value, count in top:
+        bar = f'<b>{count}</b>{html.escape(label(value))}<i style="width:{count / top[0][1]:.0%}"></i>'
+        bars.append(view_link("broken", bar, show="broken", **{field: value}))
+    return f'<div class="panel"><h3>{title}</h3>{"".join(bars)}</div>' if bars else ""
+
+
+def trend_chart(runs: list[PastRun]) -> str:
+    if len(runs) < 2:
+        return ""
+    most = max(run.broken for run in runs) or 1
+    bars = "".join(
+        f'<i class="{"broken" if run.broken else "ok"}" style="height:{run.broken / most:.0%}"'
+        f' title="{timestamp(run.started)}: {run.broken} broken of {run.total}"></i>'
+        for run in runs
+    )
+    caption = f"{runs[0].broken} on {timestamp(runs[0].started)[:10]}, {runs[-1].broken} now"
+    chart = f'<div class="trend">{bars}</div><small>{caption}</small>'
+    return f'<div class="panel"><h3>Broken links, last {len(runs)} runs</h3>{chart}</div>'
+
+
+def dashboard(report: Report, counts: Mapping[str, int]) -> str:
+    tiles = [view_link(name, f"<b>{count}</b>{name}") for name, count in counts.items()]
+    news = news_of(report) if len(report.trend) > 1 else []  # At first, all are new.
+    if news:
+        tiles.insert(0, view_link(group_of(news[0]), f"<b>{len(news)}</b>new", new="1"))
+    broken = [result for result in report.listed() if result.verdict == "broken"]
+    pages = (readable(page) for result in broken for page in by_page(result.sources))
+    panels = [
+        bar_chart("Why links are broken", "reason", map(explanation_key, broken), title_for),
+        bar_chart("Pages with most broken links", "page", pages, path_of),
+        bar_chart("Sites with most broken links", "host", filter(None, map(host_shown, broken))),
+        trend_chart(report.trend),
+    ]
+    return f'<nav>{"".join(tiles)}</nav><div class="panels">{"".join(panels)}</div>'
+
+
+def filter_form(lists: Iterable[str], pages: Iterable[str], results: list[Result]) -> Iterator[str]:
+    reasons, hosts = set(map(explanation_key, results)), set(map(host_shown, results))
+    menus = {
+        ("by", "View", "By link"): {"page": "By page"},
+        ("show", "List", "All lists"): {name: LIST_TITLES[name] for name in lists},
+        ("page", "Page", "Any page"): {page: page for page in sorted(pages)},
+        ("host", "Site", "Any site"): {host: host for host in sorted(hosts - {""})},
+        ("reason", "Reason", "Any reason"): {key: title_for(key) for key in sorted(reasons - {""})},
+        ("new", "Age", "Any age"): {"1": "New only"},
+    }
+    yield '<form hidden autocomplete="off">'
+    for (name, label, anything), choices in menus.items():
+        yield f'<select name="{name}" aria-label="{label}"><option value="">{anything}'
+        for value, text in choices.items():
+            yield f'<option value="{html.escape(value)}">{html.escape(text)}'
+        yield "</select>"
+    yield '<input name="q" type="search" placeholder="Search" aria-label="Search"></form>'
+    yield '<p id="filtered" hidden><b></b><a href="#">Show everything</a></p>'
 
 
 def review_head(report: Report) -> str:
@@ -9573,132 +10640,32 @@ def review_head(report: Report) -> str:
 <details><summary>Statistics</summary><p class="dim">{statistics}</p></details>"""
 
 
-def view_link(name: str, **filters: str) -> str:
-    """Return the attributes of a link to a list. Without scripts it leads to the whole section."""
-    return f'href="#{name}" data-view="{html.escape(urlencode({"show": name, **filters}))}"'
-
-
-def bar_chart(title: str, field: str, counts: Counter[tuple[str, str]]) -> str:
-    """Chart the largest counts. Each is keyed by a value of the field, and by its list."""
-    top = sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:8]
-    is_one_site = len({origin_of(value) for value, _ in counts}) == 1
-    bars = "".join(
-        f'<a class="bar {name}" {view_link(name, **{field: value})}>'
-        f"<span>{html.escape(path_of(value) if is_one_site else value)}</span><b>{count}</b>"
-        f'<u><i style="width:{count / top[0][1]:.0%}"></i></u></a>'
-        for (value, name), count in top
-    )
-    return bars and f'<div class="panel"><h3>{title}</h3>{bars}</div>'
-
-
-def trend_chart(runs: list[PastRun]) -> str:
-    if len(runs) < 2:
-        return ""
-    most = max(run.broken for run in runs) or 1
-    bars = "".join(
-        f'<i class="{"broken" if run.broken else "ok"}" style="height:{run.broken / most:.0%}"'
-        f' title="{timestamp(run.started)}: {run.broken} broken of {run.total}"></i>'
-        for run in runs
-    )
-    caption = f"{runs[0].broken} on {timestamp(runs[0].started)[:10]}, {runs[-1].broken} now"
-    chart = f'<div class="trend">{bars}</div><small>{caption}</small>'
-    return f'<div class="panel"><h3>Broken links, last {len(runs)} runs</h3>{chart}</div>'
-
-
-def dashboard(report: Report, counts: dict[str, int]) -> str:
-    tiles = (f'<a class="{n}" {view_link(n)}><b>{count}</b>{n}</a>' for n, count in counts.items())
-    is_summary = report.options.report_type == "summary"
-    problems = [] if is_summary else [result for result in report.problems if result.is_problem]
-    broken = [result for result in problems if result.verdict == "broken"]
-    pages = (readable(page) for result in broken for page in {s.page for s in result.sources})
-    hosts = filter(None, map(host_shown, broken))
-    panels = [
-        bar_chart("Reasons", "reason", Counter((r.label, r.verdict) for r in problems)),
-        bar_chart("Pages with most broken links", "page", Counter((p, "broken") for p in pages)),
-        bar_chart("Sites with most broken links", "host", Counter((h, "broken") for h in hosts)),
-        trend_chart(report.trend),
-    ]
-    return f'<nav>{"".join(tiles)}</nav><div class="panels">{"".join(panels)}</div>'
-
-
-def advice_for(result: Result) -> str:
-    """Return, as HTML, what a result means and what to do about it."""
-    if result.moved_to and result.redirects and not result.fix:
-        where = hyperlink(result.redirects[-1].url)
-        return f"This now leads to {where}, so the page itself may be gone. {LOOK}"
-    if result.moved_to:
-        return f"This has moved for good. Use {hyperlink(result.moved_to)} instead."
-    told = (
-        result.label
-        if result.reason == "status" and result.label in EXPLANATIONS
-        else result.reason
-    )
-    said = [html.escape(EXPLANATIONS.get(told or "", ""))]
-    if result.hint:
-        said.append(f"Did you mean {hyperlink(result.hint)}?")
-    if result.redirects:
-        said.append(f"It leads on to {hyperlink(result.redirects[-1].url)}.")
-    asides = result.detail, result.since and not result.new and f"since {result.since[:10]}"
-    said += [f"<small>({html.escape(aside)})</small>" for aside in asides if aside]
-    return " ".join(said).strip()
-
-
-def review_place(source: Source, is_complete: bool) -> str:
-    """Only where a row has all of its places can it be found by page."""
-    text = source.text and f" <q>{html.escape(source.text)}</q>"
-    written = f"<code>{html.escape(source.html)}</code>" if source.html else ""
-    where = f"<small>line {source.line}</small>"
-    return f"<li{' data-page' * is_complete}>{hyperlink(source.page)}{text} {where}{written}</li>"
-
-
-def review_row(result: Result, list_name: str) -> str:
-    sources = [] if list_name == "ok" else result.sources
-    is_complete = list_name != "skipped"
-    facts = {"reason": result.label, "host": host_shown(result), "new": "1" * bool(result.new)}
-    data = "".join(f' data-{name}="{html.escape(fact)}"' for name, fact in facts.items() if fact)
-    mark = "<mark>New</mark>" if result.new else ""
-    parts = [f"<p>{mark}<b>{result.label}</b> {hyperlink(result.url)}</p>"]
-    if advice := advice_for(result):
-        parts += [f'<p class="dim">{advice}</p>']
-    places = [review_place(s, is_complete) for s in (sources if is_complete else sources[:1])]
-    parts += ["<ul>", *places[:FEW_PLACES], "</ul>"] if places else []
-    if rest := "".join(places[FEW_PLACES:]):
-        parts += [f"<details><summary>{more_places(result)}</summary><ul>{rest}</ul></details>"]
-    return f'<article class="{group_of(result)}"{data}>{"".join(parts)}</article>'
-
-
-def review_lists(report: Report, most_sound_rows: int) -> dict[str, tuple[int, list[str]]]:
-    """Return the length and the rows of each list that is not empty."""
-    results = sorted(report.results, key=lambda result: not result.new)
-    members = {verdict: [r for r in results if r.verdict == verdict] for verdict in VERDICTS}
-    members["redirected"] = [result for result in members["ok"] if result.moved_to]
-    members["new"] = news_of(report) if len(report.trend) > 1 else []  # At first, all are new.
-    is_summary = report.options.report_type == "summary"
-    lists = {}
-    for name, listed in members.items():
-        is_left_out = is_summary or (name in ("ok", "skipped") and len(listed) > most_sound_rows)
-        shown = [] if is_left_out else listed if name == "ok" else report.with_sources(listed)
-        lists[name] = len(listed), [review_row(result, name) for result in shown]
-    for name, urls in ("fixed", report.fixed or []), ("orphan", report.orphans or []):
-        mark = "<mark>Fixed</mark>" * (name == "fixed")
-        rows = [f"<article><p>{mark}{hyperlink(url)}</p></article>" for url in urls]
-        lists[name] = len(urls), [] if is_summary else rows
-    return {name: lists[name] for name in LIST_TITLES if lists[name][0]}
-
-
-def as_html(report: Report, most_sound_rows: int | None = None) -> Iterator[str]:
-    if most_sound_rows is None:
-        most_sound_rows = FAR if report.options.report_type == "all" else MOST_SOUND_ROWS
-    lists = review_lists(report, most_sound_rows)
+def as_html(report: Report, most_sound_rows: int = MOST_SOUND_ROWS) -> Iterator[str]:
+    report_type = report.options.report_type
+    lists = groups(sorted(report.results, key=lambda result: not result.new))
+    urls = {"fixed": report.fixed or [], "orphan": report.orphans or []}
+    counts = {name: len(lists.get(name) or urls.get(name, ())) for name in LIST_TITLES}
+    counts = {name: count for name, count in counts.items() if count}
+    most = {"summary": 0, "all": FAR if most_sound_rows else 0}.get(report_type, most_sound_rows)
+    if report_type == "summary":
+        lists, urls = {}, {}
+    lists = {name: each for name, each in lists.items() if name in TO_FIX or len(each) <= most}
+    report.with_sources([result for name in lists if name != "ok" for result in lists[name]])
+    pages = page_folds(result for name in TO_FIX for result in lists.get(name, ()))
     yield review_head(report)
-    yield dashboard(report, {name: count for name, (count, _) in lists.items()})
-    choices = "".join(f'<option value="{name}">{LIST_TITLES[name]}' for name in lists)
-    yield REVIEW_FORM % (choices, " hidden" * (report.fixed is None))
-    for name, (count, rows) in lists.items():
-        heading = f'<h2>{LIST_TITLES[name]} <small data-total="{count}">{count}</small></h2>'
-        yield f'<section id="{name}" class="{name}">{heading}'
-        yield "" if rows else '<p class="dim">These are listed by a run with -E all -o FILE.</p>'
-        yield from ['<div class="rows">', *rows, "</div></section>"]
+    yield dashboard(report, counts)
+    yield from filter_form(counts, pages, list(itertools.chain(*lists.values())))
+    for name, count in counts.items():
+        rows = list(map(link_row, lists.get(name, ())))
+        rows += [
+            f'<article data-show="{name}">{hyperlink(url)}</article>' for url in urls.get(name, ())
+        ]
+        rows = rows or ['<p class="dim">These are listed by a run with -E all -o FILE.</p>']
+        attributes = (
+            f'id="{name}" class="group {name}"{"" if name in ("ok", "skipped") else " open"}'
+        )
+        yield fold(name, f"<h2>{LIST_TITLES[name]}: {count}</h2>", rows, attributes)
+    yield fold("pages", "<h2>By page</h2>", pages.values(), 'id="pages" class="group" open')
     yield f"<script>{REVIEW_SCRIPT}</script></html>"
 
 
@@ -9877,20 +10844,55 @@ class Log(logging.Logger):
                 handler.close()
 
 
-def check_outputs(options: Options, targets: Targets) -> None:
-    """Refuse what cannot be written, and what would overwrite another file of the run."""
-    inputs = [*targets.paths, options.config, options.cookies, options.ca_file, options.client_cert]
-    inputs += [] if options.write_baseline else [options.baseline]
-    taken = {os.path.realpath(path) for path in inputs if path}
-    for path in filter(None, (options.output, options.write_baseline, options.state, options.log)):
+# How each kind of file that we write begins. Only such a file may be replaced within a target.
+OUR_OUTPUT = rf"""(?mx) \Z | \#[ ]Known[ ]link[ ]problems | diff[ ]--git
+    | (?:\#[ ]|<!doctype[ ]html>\s+<html.*<title>)(?:No|\d+)[ ]broken[ ]link
+    | \{{"version":[ ]1,[ ]"complete" | url,verdict,reason | <\?xml.*\s+<testsuites.*\s+.*"linkcheck"
+    | ::(?:error|warning|notice)[ ]title= | [A-Z][a-z ]+\(\d+\)\n[ ][ ] | Checked[ ]\d+[ ]total
+    | (?:\d{{3}}|redirect|{"|".join(REASONS)}):[ ]\S+$ | [-\d]{{10}}[ ][\d:,]{{12}}[ ][A-Z]+[ ]"""
+
+
+def is_same_file(path: str, other: str) -> bool:
+    if os.path.exists(path) and os.path.exists(other):
+        return os.path.samefile(path, other)
+    return os.path.realpath(path) == os.path.realpath(other)
+
+
+def is_in_folder(path: str, folder: str) -> bool:
+    paths = file_link(path), file_link(os.path.realpath(path))
+    return any(
+        is_same_file(file_path(above), folder) for each in paths for above in folders_above(each)
+    )
+
+
+def check_outputs(setup: Setup) -> None:
+    """Refuse any output that cannot be written, or would change something that the run reads."""
+    options, mirror = setup.options, setup.mirror
+    taken = [*setup.tree.targets.values(), netrc_path(), options.config, options.cookies]
+    taken += [options.ca_file, options.client_cert]
+    if mirror and not options.state:
+        taken.append(mirror.state)
+    folders = [
+        *map(file_path, setup.tree.directories),
+        *filter(None, (options.root, options.mirror)),
+    ]
+    rotated = [f"{options.log}.{n + 1}" for n in range(options.log_rotate)]
+    for path in filter(
+        None, (options.write_baseline, options.output, options.state, options.log, *rotated)
+    ):
         check_writable(path)
-        if os.path.realpath(path) in taken and not is_special(path):
+        if is_special(path):
+            continue
+        is_rewrite = path is options.write_baseline
+        inputs = filter(None, taken if is_rewrite else [*taken, options.baseline])
+        if any(is_same_file(path, other) for other in inputs):
             raise UsageError(f"cannot write {path}: this run uses it for something else")
-        taken.add(os.path.realpath(path))
-    if options.mirror and not targets.links:
-        raise UsageError("--mirror needs a URL as a target")
-    if format_of(options) == "patch" and not targets.paths:
-        raise UsageError("a patch needs files or a directory as a target")
+        # A state and a baseline are read first, which shows whether they are ours.
+        is_read_first = path is options.state or (is_rewrite and not file_kind(path))
+        is_ours = is_read_first or re.match(OUR_OUTPUT, text_in(file_link(path), 2000))
+        if not is_ours and any(is_in_folder(path, folder) for folder in folders):
+            raise UsageError(f"cannot write {path}: it is one of the files that this run checks")
+        taken.append(path)
 
 
 def helpers_for(setup: Setup, is_command: bool) -> int:
@@ -9919,18 +10921,24 @@ class Run(contextlib.ExitStack):
         wants_markup = options.show_source or options.address or options.state
         only_places = is_command and format_of(options) == "lines" and not (wants_markup or mirror)
         access = Access(options, targets)
-        files, self.templates = start_files(tree)
-        self.setup = Setup(options, access, tree, targets.links, files, mirror, not only_places)
-        self.display = Display(tree, targets.secrets)
-        if unknown := set(options.types).difference(LINK_TAGS):
-            raise UsageError(f"--types: {min(unknown)!r} is not one of {', '.join(LINK_TAGS)}")
+        files = [file for target in tree.targets for file in tree.documents(target)]
+        display = Display(tree, targets.secrets)
+        self.setup = Setup(
+            options, access, tree, display, targets.links, files, mirror, not only_places
+        )
+        if not set(options.types).issubset(LINK_TAGS):
+            raise UsageError(f"--types: expected some of {', '.join(LINK_TAGS)}")
         if options.ca_file or options.client_cert or options.tls:
             tls_context(options.ca_file, options.client_cert, insecure=True)
-        check_outputs(options, targets)
-        self.baseline = Baseline(options.baseline, self.display) if options.baseline else None
+        if options.mirror and not targets.links:
+            raise UsageError("--mirror needs a URL as a target")
+        if format_of(options) == "patch" and not targets.paths:
+            raise UsageError("a patch needs files or a directory as a target")
+        check_outputs(self.setup)
+        self.baseline = Baseline(options.baseline, display) if options.baseline else None
         self.new_baseline = None
         if options.write_baseline:
-            self.new_baseline = Baseline(options.write_baseline, self.display, must_exist=False)
+            self.new_baseline = Baseline(options.write_baseline, display, must_exist=False)
         self.log = Log(options)
         self.history: History | None = None
 
@@ -9952,13 +10960,16 @@ class Run(contextlib.ExitStack):
         if self.options.log:
             self.enter_context(self.log.writing_to(self.options.log, self.options.log_rotate))
         store = self.open_store()
-        findings = self.crawl(store, watcher)
-        shortfall = shortfall_of(findings, bool(store and store.was_signed_in()))
+        crawl = self.crawl(store, watcher)
+        results = Judge(crawl).results()
+        shortfall = find_shortfall(crawl, results)
         if store and shortfall and shortfall.cause in ("login", "start"):
             store.forget_answers()  # They are not the site's, so a resumed run must ask again.
         if self.setup.mirror:
-            finish_mirror(self.setup.mirror, findings, shortfall)
-        report = self.report(findings, shortfall, store, with_hints=not watcher.interrupted)
+            finish_mirror(self.setup.mirror, crawl, shortfall, may_convert=not watcher.interrupted)
+        if not watcher.interrupted:
+            results = list(map(Hinter(crawl, results).with_hint, results))
+        report = self.report(crawl, results, shortfall, store)
         if store:
             store.commit()
         if self.options.log:
@@ -9967,43 +10978,36 @@ class Run(contextlib.ExitStack):
             self.log.info("%s", " ".join(closing_lines(report)), extra={"summary": True})
         return report
 
-    def crawl(self, store: Store | None, watcher: Watcher) -> Findings:
+    def crawl(self, store: Store | None, watcher: Watcher) -> Crawl:
         setup = self.setup
-        crawler = Crawler(setup, Answers(setup, store), self.display, watcher, self.log)
         workers = WorkerPool(setup, helpers_for(setup, self.is_command), self.is_command)
         with contextlib.closing(workers):
-            driver = Driver(setup, crawler, workers)
-            if setup.access.login_url:
-                SignIn(setup, setup.access.login_url).run()
-            driver.run()
-        return Findings(driver)
+            crawler = Crawler(setup, Answers(setup, store, workers, watcher, self.log))
+            return crawler.run(was_signed_in=bool(store and store.was_signed_in()))
 
     def report(
-        self, findings: Findings, shortfall: Shortfall | None, store: Store | None, with_hints: bool
+        self, crawl: Crawl, results: list[Result], shortfall: Shortfall | None, store: Store | None
     ) -> Report:
-        """Pass the results through --strict, the baselines, the hints and the history."""
-        results, notes = findings.results, list(findings.notes())
-        if self.templates:
-            notes.append(f"{counted(self.templates, 'template file')} skipped")
-        findings.places.prepare(result.link for result in results if result.needs_attention)
-        if self.options.strict:
-            results = with_padding_condemned(results, findings)
+        """Pass the results through the baselines and the history."""
+        notes = list(omissions(crawl))
         if self.new_baseline and shortfall:
             notes.append("the baseline was not written")
         elif self.new_baseline:
-            results, note = self.new_baseline.write(results, BaselineKeys(findings))
+            results, note = self.new_baseline.write(results, BaselineKeys(crawl))
             notes.append(note)
         if self.baseline:
-            keys = BaselineKeys(findings)
+            keys = BaselineKeys(crawl)
             notes += [] if shortfall else self.baseline.advice(results, keys)
             results = [self.baseline.excuse(result, keys) for result in results]
-        if with_hints:
-            results = list(map(Hinter(findings).with_hint, results))
         if not store:
-            return Report(findings, results, shortfall, notes, None)
-        self.history = History(store, findings, is_complete=not shortfall)
+            return Report(crawl, results, shortfall, notes, None)
+        if (
+            shortfall and shortfall.cause == "login"
+        ):  # What a stranger sees is no part of the history.
+            return Report(crawl, results, shortfall, notes, Changes([], store.past_runs()))
+        self.history = History(store, crawl, is_complete=not shortfall)
         results = list(map(self.history.dated, results))
-        return Report(findings, results, shortfall, notes, self.history.changes(results))
+        return Report(crawl, results, shortfall, notes, self.history.changes(results))
 
     def deliver(self, report: Report) -> list[str]:
         """Write and mail the report if it is due, and say where it went."""
@@ -10024,18 +11028,27 @@ class Run(contextlib.ExitStack):
             self.history.save()
 
 
-def finish_mirror(mirror: Mirror, findings: Findings, shortfall: Shortfall | None) -> None:
-    driver = findings.driver
+def finish_mirror(
+    mirror: Mirror, crawl: Crawl, shortfall: Shortfall | None, may_convert: bool
+) -> None:
+    """Put in place the files that proved sound. What a stopped run staged waits for the next."""
     if shortfall and shortfall.cause == "login":
         mirror.discard_staged()
         return
-    if driver.last_look or not driver.stopped:
-        mirror.commit_staged()
-    if mirror.converts and not findings.crawler.watcher.interrupted:
-        chains = ((url, visit.chain) for url, visit in findings.visits.items() if is_web(url))
-        ends = {url: c.end + f"#{c.fragment}" * bool(c.fragment) for url, c in chains if c}
-        on_web = {url: end for url, end in ends.items() if is_web(end)}
-        Converter(mirror, on_web, web_linker(driver.setup)).run(is_complete=not shortfall)
+    if crawl.stopped and crawl.setup.options.has_session and not crawl.is_signed_in:
+        return
+    sizes = {chain.end: chain.response.saved for chain in sound_chains(crawl)}
+    mirror.commit({url: size for url, size in sizes.items() if size is not None})
+    if not crawl.stopped:
+        mirror.discard_staged()
+    if mirror.converts and may_convert:
+        chains = {url: visit.chain for url, visit in crawl.visits.items() if is_web(url)}
+        ends = {
+            url: f"{chain.end}#{chain.fragment}" if chain.fragment else chain.end
+            for url, chain in chains.items()
+            if chain and is_web(chain.end)
+        }
+        Converter(mirror, ends, web_linker(crawl.setup)).run(is_complete=not shortfall)
 
 
 Target = Union[str, "os.PathLike[str]"]
@@ -10222,7 +11235,7 @@ class Presenter(Watcher):
         self.is_sent_elsewhere = bool(self.options.output or self.options.address)
         self.prints_lines = format_of(self.options) == "lines" and not self.is_sent_elsewhere
         self.wants_sound_links = self.options.report_type == "all"
-        self.said: set[str] = set()
+        self.printed: set[tuple[str, str]] = set()
         self.broken = 0
         self.signal = 0
         self.signalled_at = 0.0
@@ -10254,35 +11267,35 @@ class Presenter(Watcher):
         if self.terminal.writing:  # Into a pipe that nobody reads.
             os._exit(128 + self.signal)
 
-    def found(self, result: Result) -> None:
-        """Show at once what no later step can change: a baseline, --strict, or being offline."""
-        self.broken += result.verdict == "broken"
-        if result.verdict == "ok":
-            is_final = not (self.options.strict or result.fails)
-        else:
-            is_final = result.verdict == "broken" and not self.run.baseline
-            is_final = is_final and result.reason not in UNREACHABLE
-        if is_final and self.options.when == "always":
-            self.show(result)
+    def found(self, url: str, verdict: str, label: str) -> None:
+        """Print a line at once, unless an option may still change it."""
+        options = self.options
+        self.broken += verdict == "broken"
+        may_change = options.strict if verdict == "ok" else options.baseline or options.accept
+        if (
+            self.prints_lines
+            and options.when == "always"
+            and options.report_type != "summary"
+            and not may_change
+        ):
+            self.print_line(label, url, verdict)
+
+    def print_line(self, label: str, url: str, verdict: str) -> None:
+        if (label, url) not in self.printed:
+            self.printed.add((label, url))
+            label = painted(label, verdict) if self.terminal.colours_stdout else label
+            self.terminal.data(encoded([f"{label}: {url}"], self.options))
 
     def show(self, result: Result) -> None:
+        """A dead link that has no line on stdout gets an error message on stderr."""
         report_type = self.options.report_type
         has_line = result.verdict != "skipped" if report_type == "all" else is_dead_url(result)
-        line = status_line(result)
-        if self.prints_lines and has_line and report_type != "summary" and self.is_news(line):
-            label, _, rest = line.partition(":")
-            label = painted(label, result.verdict) if self.terminal.colours_stdout else label
-            self.terminal.data(encoded([f"{label}:{rest}"], self.options))
+        if self.prints_lines and has_line and report_type != "summary":
+            self.print_line(line_label(result), result.url, result.verdict)
         is_error = (result.verdict == "broken" or result.fails) and not is_dead_url(result)
         if is_error and not self.is_sent_elsewhere:
             detail = f" ({result.detail})" if result.detail else ""
-            if self.is_news(message := f"{result.url} - {result.reason or 'redirect'}{detail}"):
-                self.terminal.error(message)
-
-    def is_news(self, line: str) -> bool:
-        known = line in self.said
-        self.said.add(line)
-        return not known
+            self.terminal.error(f"{result.url} - {result.reason or 'redirect'}{detail}")
 
     def tick(self, done: int, queued: int) -> None:
         now, live = time.monotonic(), self.terminal.live

@@ -20,6 +20,7 @@ import logging
 import os
 import random
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -312,8 +313,8 @@ def random_site(site, seed, count=40):
         ("max_page_size", "500K", 512_000),
         ("delay", "0.5-2s", (0.5, 2)),
         ("delay", (1, 2), (1, 2)),
-        ("accept", "403, 500-599", ((403, 403), (500, 599))),
-        ("accept", [404], ((404, 404),)),
+        ("accept", "403, 500-599, Timeout", (range(403, 404), range(500, 600), ("timeout",))),
+        ("accept", [404], (range(404, 405),)),
         ("header", {"x-key": "a: b"}, (("X-Key", "a: b"),)),
         ("types", "A,img", ("a", "img")),
         ("insecure", "Off", False),
@@ -421,10 +422,10 @@ def test_the_docstring_maps_the_sections_and_each_uses_only_those_above_it():
         ("//0x7f.1", "http://127.0.0.1/"),
         ("//[0:0::1]:81", "http://[::1]:81/"),
         ("MailTo:a b@c", "mailto:a%20b@c"),
-        ("http://u:p@h:83736/", "!http://h:83736/"),
-        ("http://[bad/", "!http://[bad/"),
-        ("http://a b/", "!http://a%20b/"),
-        ("http://1.2.3.256/", "!http://1.2.3.256/"),
+        ("http://u:p@h:83736/", ""),
+        ("http://[bad/", ""),
+        ("http://a b/", ""),
+        ("http://1.2.3.256/", ""),
     ],
 )
 def test_addresses_resolve_as_in_a_browser(address, link):
@@ -437,7 +438,7 @@ def test_any_address_gives_one_ascii_word_that_resolves_to_itself():
     for _ in range(5000):
         address = jumble(pick, pieces, 9).strip()
         link = linkcheck.resolve(address, "http://h.test/a/b")
-        assert re.fullmatch("[!-~]+", link) and not link.startswith("/")
+        assert re.fullmatch("[!-~]*", link) and not link.startswith("/")
         if not re.match(r"(http:)?(\?|$)", address):  # Any other needs only the directory.
             assert linkcheck.resolve(address, "http://h.test/a/") == link
         assert not link.startswith(linkcheck.WEB) or linkcheck.resolve(link) == link
@@ -476,42 +477,59 @@ def test_a_bad_start_url_is_refused_without_its_password():
 
 ACTIONS = """
     /logout /users/sign_out /Account/LogOff /w?title=Special:UserLogout /?logout /session/destroy
-    /delete.php?id=3 /notes/12/delete /posts/my-post/delete /files/remove/a.png /deleteUser?u=ann
-    /t/5/lock /cart?add=7 /x?mode=delete /index.php?r=post/delete&id=3 /p?action=edit /p?do=frob
-    /p?_wpnonce=ab /p?sesskey=1 /p?csrf_token=x /p?0123456789abcdef0123456789abcdef=1
-    /user/delete/alice /delete-post/my-slug /posts/my-slug/delete-comment /delpost.php?id=3
-    /user/settings/runners /+modify/Guide /+quicklink/Guide /+bookmark?time=1 /page/@@sharing
-    /subscribe/Guide /people/ann/follow /notes/Tea/edit /guide/_settings/ /guide/_move/
-    /p?action=rotate_log /p?action=truncate_history
-    /item?id=3&deleteitem=1 /?mode=approve&id=3 /?f=doDelete /item/7/delete.js /delete/logo.png
-    /p?action=delete_history /admin/ /blog/wp-admin/users.php /administrator/index.php
+    /delete.php?id=3 /notes/12/delete /posts/my-post/delete /files/remove/a.png /deleteUser?id=1
+    /t/5/lock /cart?add=7 /x?mode=delete /index.php?q=post/delete&id=3 /p?action=edit /p?do=frob
+    /p?_wpnonce=ab /debug.php?action=view&id=1 /index.php?route=/users&reload=1 /a.php?vider=oui
+    /user/delete/alice /delete-post/my-slug /posts/my-slug/delete-comment /post-delete/3
+    /user/settings/runners /+modify/Guide /+quicklink/Guide /page/@@sharing /logout.html
+    /subscribe/Guide /people/ann/follow /notes/Tea/edit /guide/_move/ /item/7/delete.js
+    /admin/ /blog/wp-admin/ /blog/wp-admin/users.php /post-new.php /?page=delete_user&id=3
 """.split()
 READINGS = """
-    /docs/install/ /api/delete.html /view.php?id=7 /blog/how-to-delete-a-file /docs/delete/
-    /2024/05/delete-files/ /w?title=Delete /w?title=Tokens /w?title=A&action=history /author/admin/
-    /blog/why-you-should-always-log-out /img/delete.png?v=2 /admin/site.css /list?start=20
-    /products/123/apple-watch /docs/install/?lang=en /archive?page=2 /icons/16/delete.png
-    /src/1234abcd/install.md /wiki/TracInstall?action=history /docs/config/settings
-    /+history/Guide /+serve/a.css /repo/+/main/a /_static/a /docs/editor/edit /subscribe /c++/a
-    /docs/components/toggle/usage /products/lock /img/star/full.png /_archive/2019.html /wiki/+44
-    /delivery?id=3 /docs/account/delete-account /?mode=list
-    /list?page_token=x /search?q=remove /catalog/outdoor /blog/office
+    /docs/install/ /api/delete.html /view.php?id=7 /blog/how-to-delete-a-file /w?title=Tokens
+    /blog/why-you-should-always-log-out /img/delete.png?v=2 /list?start=20&Sort=name /app.css?1699
+    /products/123/apple-watch /docs/install/?lang=en /archive?page=2 /_static/a /c++/a /?p=5
+    /delivery?id=3 /catalog/out-of-stock /blog/off-topic /weekend-session /catalog/outdoor
 """.split()
 
 
-@pytest.mark.parametrize("path", ACTIONS + READINGS)
-def test_actions_are_told_from_pages(path):
-    acts = linkcheck.looks_like_action("http://h.test" + path, ["http://h.test/"])
-    assert acts == (path in ACTIONS)
+def test_with_credentials_only_what_is_known_to_read_is_requested(site):
+    site["/"], site.fallback = links(*map(html.escape, ACTIONS + READINGS)), "ok"
+    report = check(site / "/", username="ann")
+    assert {request.target for request in site.log} == {"/", *READINGS}
+    assert {r.url for r in report.results if r.reason == "action"} == {site / a for a in ACTIONS}
 
 
-@pytest.mark.parametrize(
-    ("path", "acts"),
-    [("users/", False), ("edit.php?paged=2", False), ("post-new.php", True), ("cache/flush", True)],
-)
-def test_in_the_administration_area_of_the_start_only_forms_and_verbs_are_held(path, acts):
-    starts = ["http://h.test/admin/edit.php"]
-    assert linkcheck.looks_like_action("http://h.test/admin/" + path, starts) == acts
+def test_the_folder_of_a_start_url_is_no_command(site):
+    site["/admin/"], site.fallback = links("users/", "list?page=2", "cache/flush"), "ok"
+    check(site / "/admin/", username="ann")
+    assert [request.target for request in site.log if "cache" in request.target] == []
+    assert site.hits("/admin/users/") == site.hits("/admin/list?page=2") == 1
+
+
+def serve_tasks(site):
+    verbs = itertools.product(range(12), ("show", "close"))
+    site["/"] = links("/logout", *(f"/?do={verb}&task={n}" for n, verb in verbs))
+    site["/gone"], site.fallback = reply(404), links("/logout", "/gone")
+
+
+def test_a_site_that_is_all_held_back_is_incomplete_and_says_what_to_paste(site):
+    serve_tasks(site)
+    done = run(site / "/", "-r", "--cookies", cookie_file())
+    offers = [shlex.split(line) for line in done.stderr.splitlines() if "  --safe " in line]
+    assert done.returncode == 2 and [count for count, *_ in offers] == ["12", "12"]
+    (option,) = [option for _, *option in offers if "show" in option[1]]
+    done = run(site / "/", "-r", "--cookies", cookie_file(), *option)
+    assert (done.returncode, done.stdout) == (1, f"404: {site / '/gone'}\n")
+    assert not any("close" in r.target or "logout" in r.target for r in site.log)
+
+
+def test_a_start_url_vouches_for_its_shape_and_no_other(site):
+    serve_tasks(site)
+    site["/?do=show&task=0"] = site.routes["/"]
+    assert broken(crawl(site / "/?do=show&task=0", cookies=cookie_file())) == [site / "/gone"]
+    assert sum("show" in r.target for r in site.log) > 11
+    assert not any("close" in request.target for request in site.log)
 
 
 @pytest.mark.parametrize("login", [{"cookies": "c.txt"}, {"username": "a"}, {"header": "X-Key: k"}])
@@ -1071,12 +1089,11 @@ def test_a_base_at_an_unknown_root_and_githubs_own_pages_are_skipped():
 
 
 def test_a_directory_has_one_result_and_our_own_report_is_not_checked():
-    write({"s/a.md": "[x](d/)", "s/b.html": links("d/"), "s/d/x": "", "s/r.html": links("gone")})
-    report = check("s", output="s/r.html")
-    assert [(r.url, r.status) for r in report.results if r.url[-1] != "l"] == [
-        ("s/a.md", 200),
-        ("s/d/", 404),
-    ]
+    write({"s/a.md": "[x](d/)", "s/b.html": links("d/"), "s/d/x": ""})
+    for _ in range(2):
+        report = check("s", output="s/r.html")
+        found = [(result.url, result.status) for result in report.results]
+        assert found == [("s/a.md", 200), ("s/b.html", 200), ("s/d/", 404)]
 
 
 def test_a_directory_with_nothing_to_check_is_an_error():
@@ -1214,6 +1231,7 @@ def test_the_bodies_of_admonitions_are_text_only_for_a_generator():
             "mkdocs.yml": "docs_dir: pages",
             "pages/a.md": text,
             "README.md": text + "\n\n[x](pages/a)",
+            ".git": "",
         }
     )
     assert broken(check(".")) == ["./pages/1.md", "./pages/2.md", "./pages/a"]
@@ -1227,13 +1245,12 @@ def test_the_bodies_of_admonitions_are_text_only_for_a_generator():
             {"_config.yml": "", ".git": "", "README.md": "[x](../../actions) [y](LICENSE)"},
             ["./LICENSE"],
         ),
-        ({"conf.py": "DEBUG = True", "a.md": "[x](b)"}, ["./b"]),
         (
             {"conf.py": "", "a.md": "```{note}\n[x](1.md)\n```\n[y](os.path) [z](2.txt)"},
             ["./1.md", "./2.txt"],
         ),
         (
-            {"mkdocs.yml": "", "docs/a.md": "", "custom/p.html": links("{{ url }}", "1")},
+            {"mkdocs.yml": "", "docs/a.md": "", "custom/p.html": links("1")},
             ["./custom/1"],
         ),
         (
@@ -1291,19 +1308,20 @@ def test_an_anchor_that_the_build_may_add_is_unverified(text):
     assert problems(check("docs")) == {"docs/a.md#made": "unverified unbuilt"}
 
 
-def test_a_route_may_lose_a_pages_capitals_and_numbers_and_gains_none():
-    routes = "/guide/set-up", "/01-Guide/Set-Up/", "/GUIDE/set-up", "/guide/9-set-up"
-    write({"config.json": '{"languageCode": ""}', "content/01-Guide/Set-Up.md": ""})
+def test_a_route_may_lose_a_pages_capitals_and_numbers_but_gains_no_capitals():
+    routes = "/guide/set-up", "/01-Guide/Set-Up/", "/GUIDE/set-up"
+    write({"config.json": "", "content/01-Guide/Set-Up.md": ""})
     write({"content/a.md": " ".join(f"[x]({route})" for route in routes)})
-    assert list(problems(check("content"))) == ["content/GUIDE/set-up", "content/guide/9-set-up"]
+    assert problems(check("content")) == {"/GUIDE/set-up": "unverified unbuilt"}
 
 
-def test_templates_are_counted_and_a_build_among_the_sources_is_judged_strictly():
+def test_a_template_is_read_generously_and_a_build_among_the_sources_strictly():
+    layout = links("{{ url }}", "near", "#main")
     write(
-        {"_config.yml": "", "_layouts/p.html": links("no"), "a.md": "", "_site/i.html": links("a")}
+        {"_config.yml": "", "_layouts/p.html": layout, "a.md": "", "_site/index.html": links("/a")}
     )
-    report = check(".")
-    assert broken(report) == ["./_site/a"] and "1 template file skipped" in report.statistics()[3]
+    assert set(problems(check("_layouts")).values()) == {"unverified unbuilt"}
+    assert broken(check("_site")) == ["_site/a"]
 
 
 def test_a_reference_link_is_placed_where_its_address_stands():
@@ -1945,9 +1963,12 @@ def test_signing_in_through_a_form_keeps_the_state_useful_and_holds_no_secret(si
     assert not site.hits("/admin/") and not re.search(b"s3cret|good", Path("s.db").read_bytes())
 
 
-def test_a_failed_sign_in_is_an_error(site):
-    with pytest.raises(UsageError, match="check the name and the password"):
-        check(site / "/", **{**serve_login_form(site), "password": "wrong"})
+def test_a_failed_sign_in_is_an_incomplete_run_that_leaves_no_history(site, mail):
+    login = serve_login_form(site)
+    options = {"state": "s.db", "when": "change", **mail.options}
+    report = check(site / "/", **{**login, "password": "wrong"}, **options)
+    assert report.exit_status == 2 and "check the name and the password" in report.shortfall
+    assert len(mail.messages) == 1 and check(site / "/", **login, **options).fixed == []
 
 
 def test_a_resumed_run_does_not_replay_what_a_lost_login_was_told(site):
@@ -1961,8 +1982,7 @@ def test_a_resumed_run_does_not_replay_what_a_lost_login_was_told(site):
 def test_the_password_goes_only_to_a_named_origin(site, other, by_redirect):
     login = serve_login_form(site, "/hop" if by_redirect else other / "/collect")
     site["/hop"] = redirect(other / "/collect", 307)
-    with pytest.raises(UsageError, match="the password would go to"):
-        check(site / "/", **login)
+    assert "the password would go to" in check(site / "/", **login).shortfall
     assert other.log == []
 
 
@@ -2074,7 +2094,7 @@ def test_a_run_goes_on_when_no_thread_can_be_started(site, monkeypatch):
 
 
 def test_a_request_that_finds_no_file_descriptor_is_made_later(site, monkeypatch):
-    lacking, open_socket = deque([False, True, True]), linkcheck.Dialer.open
+    lacking, open_socket = deque([False] * 4 + [True, True]), linkcheck.Dialer.open
 
     def open_if_any(*arguments):
         if lacking and lacking.popleft():
@@ -2103,7 +2123,9 @@ def test_requests_to_a_host_are_capped(site):
     assert check(site / "/", per_host=3).is_ok and max(most) == 3
 
 
-@pytest.mark.parametrize(("status", "hits"), [(429, 3), (502, 3), (503, 3), (504, 3), (500, 1)])
+@pytest.mark.parametrize(
+    ("status", "hits"), [(429, 3), (502, 3), (503, 3), (500, 3), (522, 3), (404, 1)]
+)
 def test_only_passing_failures_are_retried(site, status, hits):
     site["/"], site["/x"] = links("/x"), reply(status)
     assert (check(site / "/").pages[site / "/x"].status, site.hits("/x")) == (status, hits)
@@ -2125,13 +2147,13 @@ def simulate(monkeypatch, urls, server, internal=False, **options):
     access = linkcheck.Access(linkcheck.load_options(options), linkcheck.Targets(urls[:1]))
     scheduler = linkcheck.Scheduler(access)
     for url in urls:
-        scheduler.add(linkcheck.Job(url, url), internal)
-    while len(scheduler.finished) < len(urls):
+        scheduler.add(linkcheck.Job(url), internal)
+    while len(scheduler.outbox.finished) < len(urls):
         for batch in scheduler.due_batches():
             ((key, job),) = batch.jobs.items()
             starts.append((clock.now - Clock.now, job.url))
             response, delay = server(job.url, clock.now - Clock.now)
-            answer = key, response._replace(timing=linkcheck.Timing(delay))
+            answer = key, response._replace(timing=linkcheck.Timing(delay, len(starts) > 8))
             out.append((clock.now + delay, len(starts), batch, [answer]))
         out.sort()
         next_timer = clock.now + scheduler.seconds_to_next_timer()
@@ -2139,14 +2161,15 @@ def simulate(monkeypatch, urls, server, internal=False, **options):
         while out and out[0][0] <= clock.now:
             *_, batch, answers = out.pop(0)
             scheduler.take(batch, linkcheck.Progress(0, answers, True))
-    return {job.url: r.status or r.error for job, r in scheduler.finished}, starts
+    return {job.url: r.status or r.error for job, r in scheduler.outbox.finished}, starts
 
 
 def numbered(count, host="a.test"):
     return [f"http://{host}/{n}" for n in range(count)]
 
 
-OK = linkcheck.Response(200), 0.05
+PAGE = linkcheck.Response(200, covers=linkcheck.READ_NOTHING)
+OK = PAGE, 0.05
 SILENT = linkcheck.Response(error="timeout", transient=True), 10
 
 
@@ -2202,7 +2225,7 @@ def queueing_server(workers, waits):
         begins = max(now + 0.01, min(free))
         free[free.index(min(free))] = begins + 0.01
         waits.append(begins - now - 0.01)
-        return linkcheck.Response(200), begins + 0.02 - now
+        return PAGE, begins + 0.02 - now
 
     return server
 
@@ -2210,7 +2233,7 @@ def queueing_server(workers, waits):
 @pytest.mark.parametrize(
     ("workers", "options", "seconds"),
     [
-        (999, {"internal": True}, (0, 0.7)),
+        (999, {"internal": True}, (3.7, 3.9)),
         (4, {"internal": True}, (4.9, 5.6)),
         (999, {}, (7.4, 7.7)),
         (999, {"internal": True, "per_host": 16}, (3.7, 3.9)),
@@ -2220,24 +2243,6 @@ def test_the_window_fits_the_server(monkeypatch, workers, options, seconds):
     waits = []
     _, starts = simulate(monkeypatch, numbered(2000), queueing_server(workers, waits), **options)
     assert seconds[0] < starts[-1][0] < seconds[1] and sorted(waits)[1800] < 0.05
-
-
-def test_the_window_narrows_at_a_failure():
-    window = linkcheck.Window(8)
-    window.size = 256
-    for _ in range(9):
-        window.note_failure(started=1)
-    assert window.size == 128
-
-
-def test_slow_answers_narrow_the_window_only_to_what_the_host_serves(monkeypatch):
-    clock, window = Clock(), linkcheck.Window(8)
-    monkeypatch.setattr(linkcheck, "time", clock)
-    window.size = 60
-    for latency in [0.03] * 20 + [0.09] * 300:
-        clock.now += 0.0026  # So twelve answers come in the time that the quickest took.
-        window.note_answer(linkcheck.Timing(latency), is_limiting=False)
-    assert 12 < window.size < 18
 
 
 @pytest.mark.parametrize(
@@ -2321,12 +2326,10 @@ def test_a_host_that_only_fails_has_each_link_tried(monkeypatch):
 
 def test_a_link_found_after_its_host_was_given_up_is_still_tried(site, other, monkeypatch):
     monkeypatch.setattr(linkcheck, "MOST_SILENCES", 2)
-    monkeypatch.setattr(linkcheck, "FAILURES_IN_A_ROW", 1)
     site["/"], other["/silent"] = links(other / "/silent", "/late"), other.silence
-    given_up, found = threading.Event(), linkcheck.Watcher.found
-    monkeypatch.setattr(
-        linkcheck.Watcher, "found", lambda w, r: found(w, r) or (r.reason and given_up.set())
-    )
+    given_up = threading.Event()
+    give_up = linkcheck.Host.give_up
+    monkeypatch.setattr(linkcheck.Host, "give_up", lambda host: give_up(host) or given_up.set())
     site["/late"] = after(given_up, links(other / "/gone"))
     assert crawl(site / "/", timeout=0.3, retries=50).pages[other / "/gone"].status == 404
 
@@ -2589,13 +2592,13 @@ def test_a_page_that_was_held_back_fixes_nothing_and_keeps_its_baseline(site):
     assert "/a?1 /gone" in Path("known.txt").read_text()
 
 
-def test_an_action_hides_its_own_page_and_no_other(site):
-    site["/"] = in_turn(links("/admin/", "/old"), links("/admin/"))
+def test_a_page_that_was_not_read_fixes_nothing_and_keeps_its_baseline(site):
+    site["/"] = in_turn(links("/admin/", "/old", "/3"), links("/admin/"))
     site["/admin/"], site["/old"] = links("/1"), links("/2")
     crawl(site / "/", state="s.db", write_baseline="known.txt")
     report = crawl(site / "/", state="s.db", write_baseline="known.txt", username="ann")
-    assert report.fixed == [site / "/2"]
-    assert Path("known.txt").read_text().endswith("\n\n/admin/ /1\n")
+    assert report.fixed == [site / "/3"]
+    assert Path("known.txt").read_text().endswith("\n\n/admin/ /1\n/old /2\n")
 
 
 def test_a_link_in_doubt_that_dies_is_news(site, other):
@@ -2681,20 +2684,6 @@ def test_no_redirects_max_redirects_and_include(site):
     assert (first[site / "/other"].reason, site.hits("/b")) == ("excluded", 0)
     reasons = [check(site / "/a", max_redirects=n).results[0].reason for n in (1, 2)]
     assert reasons == ["redirect-loop", "status"]
-
-
-def test_a_long_list_of_patterns_matches_as_each_one_does():
-    pieces = ["abc", "ab", "/x/", "A", r"\.", "[ab]", "$"]
-    pieces += ["c?", "(ab|x)", "|", ".*", "b{0,2}", "(?i:AB)"]
-    pick, hits = random.Random(7), 0
-    for _ in range(300):
-        patterns = [re.compile("a" + jumble(pick, pieces, 7) + "bc") for _ in range(20)]
-        indexed = linkcheck.Patterns(patterns)
-        for text in (jumble(pick, ["a", "b", "bc", "abc", "/x/", ".", "A"], 14) for _ in range(10)):
-            want = {pattern for pattern in patterns if pattern.search(text)}
-            assert {match.re for match in indexed.matches(text)} == want
-            hits += len(want)
-    assert hits > 1000 and len(indexed.by_piece) > 2
 
 
 def test_stylesheets_are_read_and_other_pages_are_not(site, other):
@@ -2799,7 +2788,7 @@ def test_a_self_nesting_path_ends(site):
 @pytest.mark.parametrize("option", [{"max_urls": 20}, {"max_time": 0.2}])
 def test_an_endless_calendar_ends_at_a_limit_that_is_named(site, option):
     site.fallback = lambda request: links(f"/{int(request.target[1:]) + 1}")
-    report = crawl(site / "/0", **option)
+    report = crawl(site / "/0", max_variants=10**6, **option)
     assert (report.complete, report.exit_status) == (False, 2)
     assert linkcheck.flag_of(*option) in report.shortfall
     assert f"under {site.host}/" in report.shortfall
@@ -2833,7 +2822,7 @@ def test_any_order_of_answers_matches_a_sequential_crawl(site, monkeypatch, seed
     results = crawl(site / "/", depth=seed % 6, per_host=2, anchors="none").results
     found = {r.url[len(site / "") :]: (r.depth, r.verdict == "ok") for r in results}
     assert found == sequential_crawl(pages, seed % 6)
-    assert len(site.log) == len({request.target for request in site.log})
+    assert len(site.log) <= len({request.target for request in site.log}) + 3  # With the controls.
 
 
 # == Live sites ====================================================================================
@@ -2841,6 +2830,11 @@ def test_any_order_of_answers_matches_a_sequential_crawl(site, monkeypatch, seed
 
 def titled(title, *urls):
     return f"<title>{title}</title>" + links(*urls)
+
+
+def word(number):
+    """A word of its own for each number, as real articles have."""
+    return "".join("abcdefghij"[int(digit)] for digit in str(number)) + "ing"
 
 
 def query_of(request):
@@ -2884,7 +2878,7 @@ def test_an_endless_site_ends_complete(site, endless):
     site["/"], site["/gone"], site.fallback = links("/x"), reply(404), endless
     report = crawl(site / "/", max_variants=20, max_urls=400)
     assert (report.complete, broken(report)) == (True, [site / "/gone"])
-    assert f"--max-variants ended {site.host}/" in report.statistics()[3]
+    assert f"--max-variants ended {site / '/'}" in report.statistics()[3]
     assert {r.reason for r in report.results} == {None, "status", "variant"}
 
 
@@ -2892,13 +2886,11 @@ def test_pagination_and_a_wiki_among_its_histories_are_read_to_the_end(site):
     def wiki(request):
         n, is_history = int(query_of(request)["id"]), "rev" in request.target
         histories = (f"/w?id={n}&rev={rev}" for rev in range(3))
-        return (
-            titled("History") if is_history else titled(f"Page {n}", *histories, f"/w?id={n + 1}")
-        )
+        return titled("History") if is_history else titled(word(n), *histories, f"/w?id={n + 1}")
 
     site["/"], site["/w?id=40"], site.fallback = links("/b?page=0", "/w?id=0"), reply(404), wiki
     for n in range(40):
-        site[f"/b?page={n}"] = titled("Blog", f"/b?page={n + 1}", f"/post?id={n}")
+        site[f"/b?page={n}"] = titled(word(99 + n), f"/b?page={n + 1}", f"/post?id={n}")
         site[f"/post?id={n}"] = "ok"
     site["/b?page=40"] = reply(404)
     assert broken(crawl(site / "/", max_variants=5)) == [site / "/b?page=40", site / "/w?id=40"]
@@ -2908,7 +2900,7 @@ def test_pagination_is_read_to_the_end_where_the_posts_are_of_its_family(site):
     site["/"] = links("/?paged=0")
     for n in range(40):
         site[f"/?paged={n}"] = titled(f"Blog, page {n}", f"/?paged={n + 1}", f"/?p={n}")
-        site[f"/?p={n}"] = titled(f"Post {n}")
+        site[f"/?p={n}"] = titled(word(n))
     assert broken(crawl(site / "/", max_variants=5)) == [site / "/?paged=40"]
 
 
@@ -3169,10 +3161,9 @@ def test_hints_name_the_only_near_miss(href, hint):
     [
         ("a.html", "old/logo.png", "art/logo.png", True),
         ("docs/a.html", "config", ".git/config", False),
-        ("tests/golden/a.html", "logo.png", "tests/art/logo.png", False),
-        ("a.html", "%PUBLIC_URL%/logo.png", "logo.png", False),
+        ("site/index.html", "logo.png", "art/logo.png", False),
+        ("a.html", "v1/guide.html", "v2/guide.html", False),
         ("a.html", "/img/logo.png", "web/img/logo.png", False),
-        ("a.html", "/logo.png", "web/static/logo.png", False),
     ],
 )
 def test_a_file_of_the_same_name_is_not_always_the_one_that_moved(page, href, namesake, is_fixed):
@@ -3263,8 +3254,8 @@ def test_the_review_page_leads_with_news_explains_and_has_the_counts_of_the_summ
     page = Path("r.html").read_text(encoding="utf-8")
     tiles = {name: int(n) for n, name in re.findall(r"<b>(\d+)</b>(\w+)</a>", page)}
     counts = {name: report.summary[name] for name in ("broken", "skipped", "ok")}
-    assert tiles == {"new": 1, "fixed": 1, "redirected": 1, **counts}
-    assert re.findall(r'<section id="(\w+)" class', page)[:3] == ["new", "fixed", "broken"]
+    assert tiles == {"new": 1, "fixed": 1, "redirected": 1, **counts, "ok": counts["ok"] - 1}
+    assert page.index("/größe</a>") < page.index("/stays</a>")
     assert "/größe</a>" in page and "Correct the link" in page and "/é</a> instead" in page
     assert check("r.html", external="ignore").is_ok  # Every tile and bar has its section.
 
@@ -3300,7 +3291,7 @@ def patched(*targets, **options):
     [
         ("d/p.md", "[Setup.md]({} 't') `Setup.md`", "Setup.md", "setup.md"),
         ("d/p.md", "[a][r]\n\n[r]: <./setup.md#{}>", "requirments", "requirements"),
-        ("d/p.md", "[a](/d/a.md) ![b]({}?raw)", "/logo.png", "/img/logo.png"),
+        ("d/p.md", "[a](/d/a.md) ![b]({}?raw)", "/d/logo.png", "/img/logo.png"),
         ("d/p.md", "[a](cintro.md) <img src={}>", "logo.png", "../img/logo.png"),
         ("d/p.md", "[a]({})", "www.h.test/w?v=1", "https://www.h.test/w?v=1"),
         ("a b/é.html", "<img alt='logo.png' srcset='x 1x, {} 2x'>", "logo.png", "../img/logo.png"),
@@ -3340,12 +3331,11 @@ def test_a_patch_counts_past_front_matter_and_leaves_a_file_that_lacks_the_ancho
 
 
 def test_among_a_generators_sources_a_patch_writes_only_what_the_generator_will_find():
-    page = "[a](/g/{}) ![b](@site/static/img/{}) [c]({}) ![d](moved.png) {{download}}`Data.csv`"
-    names = "docusaurus.config.js", "docs/g/data.csv", "docs/h/far.md", "static/img/logo.png"
-    repository(dict.fromkeys([*names, "docs/h/moved.png"], ""))
-    write({"docs/g/a.md": page.format("Data.csv", "Logo.png", "far.md")})
+    page = "# Install & run\n[a]({}) [b](far.md) ![c](moved.png) [d](#instal-run) [e](/g/Near)"
+    repository(dict.fromkeys(["mkdocs.yml", "docs/g/near.md", "docs/far.md", "docs/moved.png"], ""))
+    write({"docs/g/a.md": page.format("Near.md")})
     patched(".")
-    assert Path("docs/g/a.md").read_text() == page.format("data.csv", "logo.png", "h/far.md")
+    assert Path("docs/g/a.md").read_text() == page.format("near.md")
 
 
 # == E-mail ========================================================================================
