@@ -111,7 +111,7 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, wa
 from email.utils import mktime_tz, parsedate_tz
 from html.entities import html5 as named_references
 from html.parser import HTMLParser
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn, Union
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, Union
 from urllib.parse import quote, unquote, unquote_plus, unquote_to_bytes, urlencode
 
 if TYPE_CHECKING:
@@ -119,7 +119,9 @@ if TYPE_CHECKING:
     from email.message import EmailMessage
 
 __all__ = ["Report", "Result", "Source", "UsageError", "check", "crawl", "crawl_with_options"]
-__version__ = "2.0.0"
+__version__ = "3.0.0"
+
+T = TypeVar("T")
 
 
 # == Text ==========================================================================================
@@ -194,6 +196,13 @@ def compiled(pattern: str) -> re.Pattern[str]:
 def common_start(items: Iterable[object], others: Iterable[object]) -> int:
     """Return how many items at their starts two sequences have in common."""
     return sum(itertools.takewhile(bool, map(operator.eq, items, others)))
+
+
+def grouped(items: Iterable[T], key: Callable[[T], str]) -> dict[str, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
 
 
 def match_end(pattern: re.Pattern[str], text: str, start: int) -> int:
@@ -434,7 +443,9 @@ memory = option_group("between runs")
 
 POLICY = one_of("check", "ignore", "follow")
 FAIL_LEVELS = "never", "network", "broken", "unverified", "redirect"
+# A new format needs its name here, its function in FORMATS, and its first line in OUR_OUTPUT.
 FORMAT_NAMES = "lines", "plain", "json", "csv", "junit", "github", "markdown", "html", "patch"
+FORMAT_ALIASES = {"txt": "plain", "xml": "junit", "md": "markdown", "htm": "html", "diff": "patch"}
 NEWLINES = {"dos": "\r\n", "mac": "\r", "unix": "\n", "system": os.linesep}
 HOST_KEYS = "header", "username", "password", "delay", "per_host", "accept", "insecure"
 
@@ -679,23 +690,10 @@ def load_options(given: Mapping[str, object]) -> Options:
     return options
 
 
-FORMAT_OF_EXTENSION = {
-    ".txt": "plain",
-    ".json": "json",
-    ".csv": "csv",
-    ".xml": "junit",
-    ".md": "markdown",
-    ".html": "html",
-    ".htm": "html",
-    ".patch": "patch",
-    ".diff": "patch",
-}
-
-
 def format_of(options: Options) -> str:
-    extension = os.path.splitext(options.output or "")[1].lower()
-    fallback = "plain" if options.address else "lines"
-    return options.format or FORMAT_OF_EXTENSION.get(extension, fallback)
+    ending = os.path.splitext(options.output or "")[1][1:].lower()
+    named = ending if ending in ("json", "csv", "html", "patch") else FORMAT_ALIASES.get(ending)
+    return options.format or named or ("plain" if options.address else "lines")
 
 
 # == Records =======================================================================================
@@ -780,30 +778,6 @@ class Trait:
     UPGRADES = "upgrades"  # It tells browsers to load its http addresses by https.
 
 
-class Flag(enum.Enum):
-    """Why an occurrence of a link is judged as it stands, without a request."""
-
-    MALFORMED = "it is no valid address"
-    UNROOTED = "it is from the root, and the root is unknown or is GitHub's"
-    OUTSIDE = "it leads outside the repository or the site"
-    FOLDER = "it leads to a folder, which GitHub lists"
-    TEMPLATE = "a generator or a bundler fills it in"
-    UNBUILT = "only the built site can tell where it leads"
-    LOST = "no file has this address, though its neighbours are found"
-    MIXED = "browsers block it on an https page"
-    EXCUSED = "its page says to ignore it"
-    UNCHANGED = "its line is older than --since"
-
-
-class Flagged(NamedTuple):
-    occurrence: int  # Its number on its page, from 0.
-    flag: Flag
-    link: str  # Absolute if the flag is one of RESOLVED_FLAGS, and else as it was written.
-
-
-RESOLVED_FLAGS = Flag.OUTSIDE, Flag.FOLDER, Flag.MIXED, Flag.UNCHANGED
-
-
 class Source(NamedTuple):
     """One occurrence of a link. Lines and columns count characters, from 1."""
 
@@ -860,9 +834,9 @@ class Job(NamedTuple):
     wants_words: bool = False
     peek: bool = False  # Fetch no more than it takes to see that the URL exists.
     save: bool = False
+    is_start: bool = False  # It is for a start URL, whose answer may renew the user's cookies.
     cookie: str = ""
     has_new_cookie: bool = False  # An earlier hop of the same link has set one.
-    is_start: bool = False  # It is for a start URL, whose answer may renew the user's cookies.
     condition: tuple[str, str] | None = None  # The header that asks "only if changed".
     form: tuple[str, bytes] | None = None  # The type and the body of a POST.
 
@@ -921,6 +895,35 @@ class Response(NamedTuple):
             if lacks_survey or (job.wants_words and page.words is None):
                 return False
         return self.covers >= job.read
+
+
+class Flag(enum.Enum):
+    """Why an occurrence of a link needs no request, as the reason and the status that it gets."""
+
+    MALFORMED = "bad-url", None
+    UNROOTED = "ignored", None  # It is from the root, and the root is unknown or is GitHub's.
+    OUTSIDE = "status", 404, "outside the repository or the site"
+    FOLDER = None, 200  # GitHub lists a folder, even if it has no index page.
+    TEMPLATE = "template", None
+    UNBUILT = "unbuilt", None
+    LOST = "status", 404, "no file has this address, though its neighbours are found"
+    MIXED = "mixed-content", None, "browsers block it on an https page"
+    EXCUSED = "excused", None
+    UNCHANGED = "unchanged", None
+
+    def __init__(self, reason: str | None, status: int | None, detail: str = "") -> None:
+        self.response = Response(status, error=reason, detail=detail)
+
+    @property
+    def is_resolved(self) -> bool:
+        """Whether the link is absolute. Any other is kept and shown as it was written."""
+        return self in (Flag.OUTSIDE, Flag.FOLDER, Flag.MIXED, Flag.UNCHANGED)
+
+
+class Flagged(NamedTuple):
+    occurrence: int  # Its number on its page, from 0.
+    flag: Flag
+    link: str
 
 
 class Redirect(NamedTuple):
@@ -3566,6 +3569,7 @@ class Tree:
         self.trusted = {top[: n + 1] for top in tops for n, c in enumerate(top) if c == "/"}
         self.listings: dict[str, dict[str, bool]] = {}
         self.work_trees: dict[str, str | None] = {"": None}
+        self.names: dict[str, frozenset[str]] = {}
         self.files_below: dict[str, list[str]] = {}
         self.ignored: dict[str, set[str]] = {}  # By work tree.
         self.git_troubles: list[str] = []
@@ -3696,13 +3700,16 @@ class Tree:
                 }
         return self.listings[directory]
 
-    def names_in(self, directory: str) -> frozenset[str]:
-        """Return the names in a directory, if there is one. Those of folders end with a slash."""
-        with contextlib.suppress(OSError):
-            if self.is_directory(directory):
-                entries = self.listing(directory).items()
-                return frozenset(name + "/" if is_folder else name for name, is_folder in entries)
-        return frozenset()
+    def names_in(self, folder: str) -> frozenset[str]:
+        """Return the names in a folder, if there is one. Those of folders end with a slash."""
+        if folder not in self.names:
+            self.names[folder] = frozenset()
+            with contextlib.suppress(OSError):
+                entries = self.listing(folder).items() if self.is_directory(folder) else ()
+                self.names[folder] = frozenset(
+                    name + "/" * is_folder for name, is_folder in entries
+                )
+        return self.names[folder]
 
     def is_directory(self, link: str) -> bool | None:
         """None means that there is no such name. Letter case counts, whatever the file system."""
@@ -3726,15 +3733,11 @@ class Tree:
             candidates.append(f"{link}.html")
         return next((file for file in candidates if self.is_directory(file) is False), None)
 
-    def has_folder(self, link: str) -> bool:
-        with contextlib.suppress(OSError):
-            return bool(self.is_directory(link))
-        return False
-
     def has_file(self, link: str) -> bool:
-        with contextlib.suppress(OSError):
-            return is_file(link) and self.is_directory(link) is False and not link.endswith("/")
-        return False
+        return is_file(link) and name_of(link) in self.names_in(parent_of(link)) and link[-1] != "/"
+
+    def has_folder(self, link: str) -> bool:
+        return bool(self.names_in(link.removesuffix("/") + "/"))
 
     def serves(self, link: str) -> bool:
         with contextlib.suppress(OSError):
@@ -3746,15 +3749,11 @@ class Tree:
         if self.root:
             return self.root
         work_tree = self.work_tree(parent_of(link)) if file_kind(link) in MARKDOWN_KINDS else None
-        return work_tree or self.target_above(link)
+        return work_tree or self.site_root(link)
 
     def site_root(self, link: str) -> str | None:
-        """Return the top of the built site that a file is in, whatever work tree holds that."""
-        return self.root or self.target_above(link)
-
-    def target_above(self, link: str) -> str | None:
-        """Return the outermost directory target that holds a file."""
-        return next(filter(link.startswith, self.directories), None)
+        """Return the top of a file's built site: --root, or the outermost target that holds it."""
+        return self.root or next(filter(link.startswith, self.directories), None)
 
     def published_root(self) -> str | None:
         """Return the directory that --site-url stands for in Markdown beside a built site."""
@@ -4102,11 +4101,11 @@ class Sites:
 
     def site_for(self, file: str) -> Site | None:
         folder, work_tree = parent_of(file), self.tree.work_tree(parent_of(file))
-        top, home = work_tree or self.tree.target_above(file), self.configured_home(folder)
+        root, home = self.tree.site_root(file), self.configured_home(folder)
+        top = work_tree or (root if file.startswith(root or "") else None)
         if work_tree and compiled(r"[A-Z_]+\.md$|\.github/").match(file, len(work_tree)):
             return None  # GitHub shows these.
         if file_kind(file) not in MARKDOWN_KINDS:
-            root = self.tree.site_root(file)
             if home and root not in (None, home) and self.tree.has_file(f"{root}index.html"):
                 return None  # This is the built site.
         elif top and not home:
@@ -4768,7 +4767,6 @@ class Mirror:
         self.scratch = os.path.join(own, "unfinished")
         self.staging = os.path.join(own, "staged")
         self.state = os.path.join(own, "state.db")
-        self.stamp = os.path.join(own, "converted")  # A digest of the names that links were given.
         self.saved: Collection[str] = ()  # The URLs that this run has put in place.
 
     def failing(self) -> contextlib.AbstractContextManager[None]:
@@ -4778,14 +4776,6 @@ class Mirror:
         with self.failing():
             os.makedirs(self.scratch, exist_ok=True)
         check_writable(os.path.join(self.scratch, "probe"))
-
-    def sweep(self) -> None:
-        """Remove what a killed run left unfinished."""
-        with self.failing():
-            for name in os.listdir(self.scratch):
-                os.remove(os.path.join(self.scratch, name))
-            if not self.converts and os.path.exists(self.stamp):
-                os.remove(self.stamp)
 
     def path(self, top: str, url: str, kind: str | None) -> str:
         if self.converts and kind and kind in PAGE_KINDS:
@@ -4846,10 +4836,13 @@ class Mirror:
                     with open(path, "rb") as file:
                         self.write(place, file)
 
-    def discard_staged(self) -> None:
+    def discard(self, folder: str) -> None:
+        """Empty the staging or the scratch folder."""
         import shutil
 
-        shutil.rmtree(long_path(self.staging), ignore_errors=True)
+        shutil.rmtree(long_path(folder), ignore_errors=True)
+        with self.failing():
+            os.makedirs(folder, exist_ok=True)
 
 
 def long_path(*names: str) -> str:
@@ -4859,15 +4852,11 @@ def long_path(*names: str) -> str:
 
 
 def move_if_changed(new: str, path: str) -> None:
-    same_size = os.path.isfile(path) and os.path.getsize(path) == os.path.getsize(new)
-    if not (same_size and same_bytes(new, path)):
+    import filecmp
+
+    if not (os.path.isfile(path) and filecmp.cmp(new, path, shallow=False)):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         replace_file(new, path)
-
-
-def same_bytes(path: str, other_path: str) -> bool:
-    with open(path, "rb") as file, open(other_path, "rb") as other:
-        return all(chunk == other.read(CHUNK) for chunk in iter(lambda: file.read(CHUNK), b""))
 
 
 # == Converting links ==============================================================================
@@ -4896,25 +4885,15 @@ class Converter:
 
     def run(self, is_complete: bool) -> None:
         """An incomplete run knows too few redirects to improve on pages that are converted."""
-        targets = {url: self.saved_as(end.partition("#")[0]) for url, end in self.ends.items()}
-        stamp = digest(repr(sorted(item for item in targets.items() if item[1][0])))
-        has_stamp = os.path.exists(self.mirror.stamp)
-        is_same = has_stamp and read_text(self.mirror.stamp, "mirror") == stamp
-        names_hold = is_same or (has_stamp and not is_complete)
-        with self.mirror.failing():
-            for url in {end.partition("#")[0] for end in self.ends.values()}:
-                path, kind = self.saved_as(url)
-                if path and kind:
-                    self.update(url, path, kind, names_hold)
-        write_whole(self.mirror.stamp, stamp.encode() if is_complete else b"")
-
-    def update(self, url: str, path: str, kind: str, names_hold: bool) -> None:
-        original = long_path(self.mirror.directory, *ORIGINALS, path)
-        browsable = long_path(self.mirror.directory, path)
-        is_converted = names_hold and os.path.exists(browsable)
-        if not (is_converted and os.path.getmtime(original) < os.path.getmtime(self.mirror.stamp)):
-            text = self.converted(read_text(original, "mirrored file"), url, path, kind)
-            self.mirror.write(browsable, [text.encode("utf-8-sig")])
+        for url in {end.partition("#")[0] for end in self.ends.values()}:
+            path, kind = self.saved_as(url)
+            browsable = long_path(self.mirror.directory, path or "")
+            if path and kind and (is_complete or not os.path.exists(browsable)):
+                text = read_text(
+                    long_path(self.mirror.directory, *ORIGINALS, path), "mirrored file"
+                )
+                text = self.converted(text, url, path, kind)
+                self.mirror.write(browsable, [text.encode("utf-8-sig")])
 
     def converted(self, text: str, url: str, path: str, kind: str) -> str:
         links = EXTRACTORS[kind]([text], Wants())
@@ -4941,18 +4920,15 @@ class Converter:
 
 
 def without_online_attributes(text: str) -> str:
+    def unless_online(attribute: re.Match[str]) -> str:
+        names = ("href",) if tag == "base" else ONLINE_ATTRIBUTES
+        return " " if attribute[1].lower() in names else attribute[0]
+
     edits = []
-    for name, start, end, *_ in Scanner().markup_in(text):
-        if name == "base" or (name and any(each in text[start:end] for each in ONLINE_ATTRIBUTES)):
-            edit = functools.partial(
-                unless_named, ("href",) if name == "base" else ONLINE_ATTRIBUTES
-            )
-            edits.append((start, end, edited_attributes(text[start:end], edit)))
+    for tag, start, end, *_ in Scanner().markup_in(text):
+        if tag in ("base", *LINK_ATTRIBUTES):
+            edits.append((start, end, edited_attributes(text[start:end], unless_online)))
     return edited(text, edits)
-
-
-def unless_named(names: Collection[str], attribute: re.Match[str]) -> str:
-    return " " if attribute[1].lower() in names else attribute[0]
 
 
 # == Access ========================================================================================
@@ -5121,7 +5097,7 @@ class Access:
         self.options = options
         self.logins = targets.logins
         self.start_origins = set(map(origin_of, targets.links))
-        self.login_url = parse_login_url(options.login) if options.login else None
+        self.login_url = parse_login_url(options.login) if options.login else ""
         self.start_schemes = {link.partition(":")[0] for link in targets.links}
         self.accepted = {parse_host_name(h, "--accepted-hosts") for h in options.accepted_hosts}
         self.sections = {parse_host_name(h, "[host]"): keys for h, keys in options.hosts.items()}
@@ -5515,18 +5491,16 @@ class Resolver:
     def addresses(self, host: str, deadline: Deadline) -> list[Address]:
         new: Future[list[Address]] = Future()
         lookup = self.lookups.setdefault(host, new)
-        if lookup is new and (re.fullmatch(r"[\d.]+|.*:.*", host) or not self.start(host, lookup)):
+        if lookup is new and re.fullmatch(r"[\d.]+|.*:.*", host):  # An address takes no time.
             self.look_up(host, lookup)
+        elif lookup is new:
+            try:
+                threading.Thread(target=self.look_up, args=(host, lookup), daemon=True).start()
+            except RuntimeError:  # No thread is to be had.
+                self.look_up(host, lookup)
         if not wait([lookup], deadline.left()).done:
             raise TimeoutError
         return lookup.result()
-
-    def start(self, host: str, lookup: Future[list[Address]]) -> bool:
-        try:
-            threading.Thread(target=self.look_up, args=(host, lookup), daemon=True).start()
-        except RuntimeError:  # No thread is to be had.
-            return False
-        return True
 
     def look_up(self, host: str, lookup: Future[list[Address]]) -> None:
         name = "localhost" if host.endswith(".localhost") else host
@@ -6049,8 +6023,6 @@ def drained(items: deque[Any]) -> Iterator[Any]:
 class Threads:
     """One process's thread pool."""
 
-    is_ready = True
-
     def __init__(self, setup: Setup, send: Callable[[Progress | BaseException], None]) -> None:
         self.fetcher = Fetcher(setup)
         self.send = send
@@ -6157,7 +6129,8 @@ class Helper:
 
     def __init__(self, setup: Setup, siblings: Sequence[Helper], fork: bool) -> None:
         # A new interpreter takes a tenth of a second, which is waited for only if it was asked for.
-        self.is_ready = fork or bool(setup.options.processes)
+        self.is_awaited = fork or bool(setup.options.processes)
+        self.is_ready = False
         self.relay: threading.Thread | None = None
         if fork:
             self.fork(setup, siblings)
@@ -6198,18 +6171,20 @@ class Helper:
         send_message(self.orders, setup)
 
     def listen(self, send: Callable[[Any], None]) -> None:
-        """Pass on each message, and at last the Helper itself as the sign that it is gone."""
+        """Pass on each message that follows the first, which says that the helper is ready."""
 
         def relay() -> None:
-            messages = messages_from(self.answers)
-            next(messages, None)
-            self.is_ready = True
-            for message in itertools.chain(messages, [self]):
-                send(message)
+            for message in messages_from(self.answers):
+                self.is_ready = True
+                if message:
+                    send(message)
+            if self.is_ready:
+                send(UsageError("a helper process has died; --processes 0 does without them"))
 
-        thread = threading.Thread(target=relay, daemon=True)
-        thread.start()
-        self.relay = thread
+        relay_thread = threading.Thread(target=relay, daemon=True)
+        relay_thread.start()
+        self.relay = relay_thread
+        self.is_ready = self.is_ready or self.is_awaited
 
     def submit(self, batch: int, jobs: list[Job]) -> None:
         send_message(self.orders, ("submit", batch, jobs))
@@ -6225,16 +6200,12 @@ class Helper:
                 self.reap()
 
 
-Worker = Union[Threads, Helper]
-
-
 class Batch:
     """Jobs for one host that are out with a worker."""
 
     def __init__(self, jobs: list[Job]) -> None:
         self.origin = origin_of(jobs[0].url)
-        self.jobs = {job.key: job for job in jobs}  # Those that have not come back.
-        self.size = len(jobs)
+        self.jobs = {job.key: job for job in jobs}
         self.started = time.monotonic()
 
 
@@ -6251,79 +6222,62 @@ class WorkerPool:
 
     def __init__(self, setup: Setup, helpers: int, owns_process: bool) -> None:
         self.owns_process = owns_process
-        self.inbox: queue.SimpleQueue[Progress | BaseException | Helper] = queue.SimpleQueue()
-        self.started: list[Helper] = []
-        self.helpers: list[Helper] = []  # Those that are alive.
+        self.inbox: queue.SimpleQueue[Progress | BaseException] = queue.SimpleQueue()
+        self.helpers: list[Helper] = []
         with contextlib.suppress(OSError, RuntimeError):  # With none to be had, threads will do.
             self.start_helpers(setup, helpers)
         self.threads = Threads(setup, self.inbox.put)
-        self.batches: dict[int, tuple[Batch, Worker]] = {}
+        self.batches: dict[int, tuple[Batch, Threads | Helper]] = {}
         self.numbers = itertools.count()
-        self.loads: Counter[Worker] = Counter()
-        self.host_loads: Counter[tuple[Worker, str]] = Counter()
+        self.loads: Counter[tuple[Threads | Helper, str]] = Counter()  # Batches, by origin.
 
     def start_helpers(self, setup: Setup, count: int) -> None:
         fork = self.owns_process and sys.platform == "linux"
         for _ in range(count):
-            self.started.append(Helper(setup, self.started, fork))
-        for helper in self.started:
+            self.helpers.append(Helper(setup, self.helpers, fork))
+        for helper in self.helpers:
             helper.listen(self.inbox.put)
-            self.helpers.append(helper)
         if sys.platform == "linux" and count == usable_cores():
             # A helper's threads take turns anyway, and do so faster on one core.
             for helper, core in zip(self.helpers, os.sched_getaffinity(0)):
                 os.sched_setaffinity(helper.pid, {core})
 
-    def ready(self) -> Sequence[Worker]:
+    @property
+    def ready(self) -> Sequence[Threads | Helper]:
         return [helper for helper in self.helpers if helper.is_ready] or [self.threads]
 
     def submit(self, batch: Batch) -> None:
-        # Spreading each host evenly keeps its connections few, since every worker has its own.
-        worker = min(self.ready(), key=lambda w: (self.host_loads[w, batch.origin], self.loads[w]))
-        number = next(self.numbers)
+        """Each worker has its own connections, so spreading a host evenly keeps them few."""
+        number, workers = next(self.numbers), deque(self.ready)
+        workers.rotate(number)  # Those with equal loads take turns.
+        worker = min(workers, key=lambda worker: self.loads[worker, batch.origin])
         self.batches[number] = batch, worker
-        self.loads[worker] += 1
-        self.host_loads[worker, batch.origin] += 1
+        self.loads[worker, batch.origin] += 1
         worker.submit(number, list(batch.jobs.values()))
 
     def collect(self, timeout: float) -> Iterator[tuple[Batch, Progress]]:
         """Yield what has come in, waiting up to `timeout` for the first."""
         with contextlib.suppress(queue.Empty):
             message = self.inbox.get(timeout=timeout)
-            while True:
-                if isinstance(message, BaseException):
-                    raise message
-                for progress in self.lose(message) if isinstance(message, Helper) else [message]:
-                    yield self.account_for(progress), progress
+            while not isinstance(message, BaseException):
+                batch, worker = self.batches[message.batch]
+                if message.finished:
+                    del self.batches[message.batch]
+                    self.loads[worker, batch.origin] -= 1
+                yield batch, message
                 message = self.inbox.get_nowait()
+            raise message
 
-    def account_for(self, progress: Progress) -> Batch:
-        batch, worker = self.batches[progress.batch]
-        if progress.finished:
-            del self.batches[progress.batch]
-            self.loads[worker] -= 1
-            self.host_loads[worker, batch.origin] -= 1
-        return batch
-
-    def lose(self, helper: Helper) -> list[Progress]:
-        """Take back the jobs of a helper that has died."""
-        self.helpers.remove(helper)
-        return [
-            Progress(number, [(key, None) for key in batch.jobs], finished=True)
-            for number, (batch, worker) in self.batches.items()
-            if worker is helper
-        ]
-
-    def unblock(self, overdue: Collection[Batch], origins: set[str]) -> None:
-        numbers = [number for number, (batch, _) in self.batches.items() if batch in overdue]
-        for worker in {self.threads, *self.ready()} if origins else ():
+    def unblock(self, stalled: Collection[Batch], origins: set[str]) -> None:
+        numbers = [number for number, (batch, _) in self.batches.items() if batch in stalled]
+        for worker in {self.threads, *self.ready} if origins else ():
             worker.unblock(numbers, origins)
 
     def close(self) -> None:
         """The command leaves by os._exit, so only a caller of the API waits for the workers."""
-        workers: list[Worker] = [self.threads, *self.started]
-        for worker in workers:
-            worker.close(wait=not self.owns_process)
+        self.threads.close(wait=not self.owns_process)
+        for helper in self.helpers:
+            helper.close(wait=not self.owns_process)
 
 
 # == Outages =======================================================================================
@@ -6508,22 +6462,14 @@ def asks_to_wait(response: Response) -> bool:
     return response.status == 429 or bool(response.retry_after)
 
 
-class Outbox:
-    """What the hosts hand back."""
-
-    def __init__(self) -> None:
-        self.finished: deque[tuple[Job, Response]] = deque()
-        self.retracted: deque[Job] = deque()  # Their answers turned out to be an outage's.
-
-
 class Host:
-    """The jobs for one site. An attempt goes from `queue` into flight, and from there to the outbox
+    """The jobs for one site. An attempt goes from `queue` into flight, and from there to `finished`
     or to `failed`. Once the queue is empty, the failed ones are finished or go into a `round`.
     """
 
-    def __init__(self, options: Options, outbox: Outbox) -> None:
+    def __init__(self, options: Options, finished: deque[tuple[Job, Response | None]]) -> None:
         self.options = options
-        self.outbox = outbox
+        self.finished = finished  # Shared by all hosts. None retracts an earlier answer.
         self.is_internal = False
         self.window = Window(options.per_host or FIRST_WINDOW)
         self.controls = Controls()
@@ -6551,12 +6497,19 @@ class Host:
     def wait(self, seconds: float) -> None:
         self.due = max(self.due, time.monotonic() + seconds)
 
+    def slow_down(self, seconds: float) -> None:
+        seconds = min(seconds, LONGEST_PAUSE)
+        self.delay = max(self.delay[0], seconds), max(self.delay[1], seconds)
+        self.wait(seconds)
+
     # What goes out
 
     def add(self, job: Job) -> None:
         self.queue.append(Attempt(job))
         if self.down_since:
             self.tests_due = 1
+        elif self.silences >= MOST_SILENCES and not self.in_flight:  # It was given up.
+            self.streak.clear()
 
     @property
     def wants_turn(self) -> bool:
@@ -6609,10 +6562,11 @@ class Host:
 
     def double(self, batch: Batch) -> None:
         """Give a host that has yet to answer its second try early, so that silence costs less."""
-        for attempt in () if self.controls.last else self.in_flight.get(batch, {}).values():
+        for attempt in self.in_flight[batch].values():
             # A form or a token may work only once, and then the quicker refusal would win.
             is_repeatable = not (attempt.job.form or secret_parameters(attempt.job.url))
-            if is_repeatable and attempt.copies == 1 and not attempt.tries:
+            may_retry = self.options.retries and self.window.first > 1 and not attempt.tries
+            if is_repeatable and may_retry and attempt.copies == 1:
                 attempt.copies = 2
                 self.queue.appendleft(attempt)
 
@@ -6654,7 +6608,7 @@ class Host:
         if attempt.copies > 1 and attempt in self.queue:
             self.queue.remove(attempt)
         if attempt.copies and attempt.job.purpose != "control":
-            self.outbox.finished.append((attempt.job, response))
+            self.finished.append((attempt.job, response))
         attempt.copies = 0
 
     def learn_from(self, batch: Batch, attempt: Attempt, response: Response) -> None:
@@ -6702,7 +6656,8 @@ class Host:
     def take_control(self, batch: Batch, response: Response) -> None:
         controls = self.controls
         if controls.shows_outage(response) or (self.is_failure(response) and batch is self.alone):
-            self.outbox.retracted += controls.retract() if controls.shows_outage(response) else ()
+            if controls.shows_outage(response):
+                self.finished += [(job, None) for job in controls.retract()]
             self.last_failure = response
             self.wait(min(response.retry_after, LONGEST_PAUSE))
             self.pause()
@@ -6804,13 +6759,11 @@ class Scheduler:
     def __init__(self, access: Access) -> None:
         self.access = access
         self.capacity = affordable(access.options.threads)
-        self.outbox = Outbox()
+        self.finished: deque[tuple[Job, Response | None]] = deque()
         self.hosts: dict[str, Host] = {}
         self.in_flight: dict[Batch, Host] = {}
         self.turns: OrderedDict[Host, None] = OrderedDict()  # The hosts that may have work.
-        self.timers: list[tuple[float, int, Host, Batch | None]] = []
-        self.alarms: dict[Host, float] = {}
-        self.order = itertools.count()
+        self.timers: dict[Host, float] = {}  # When each waiting host is due.
 
     def host(self, url: str) -> Host:
         site = site_of(url)
@@ -6818,7 +6771,7 @@ class Scheduler:
             options = self.access.options_for(origin_of(url))
             if not site:  # The disk needs no politeness, only enough batches to keep workers busy.
                 options = Options({"per_host": 2 * usable_cores(), "retries": 0})
-            self.hosts[site] = Host(options, self.outbox)
+            self.hosts[site] = Host(options, self.finished)
         return self.hosts[site]
 
     def add(self, job: Job, internal: bool = False) -> None:
@@ -6827,13 +6780,7 @@ class Scheduler:
             host.is_internal = True
             host.window.may_widen = not host.options.per_host
         host.add(job)
-        host.settle()
         self.turns[host] = None
-
-    def slow_down(self, url: str, seconds: float) -> None:
-        host, seconds = self.host(url), min(seconds, LONGEST_PAUSE)
-        host.delay = max(host.delay[0], seconds), max(host.delay[1], seconds)
-        host.wait(seconds)
 
     def doubt_last_pages(self) -> None:
         """A maintenance page has no links, so a single one can end a crawl as if it were done.
@@ -6845,55 +6792,38 @@ class Scheduler:
                 host.doubt_latest()
                 self.turns[host] = None
 
-    @property
-    def is_testing(self) -> bool:
-        hosts = self.hosts.values()
-        return any(h.tests_due or (h.controls.doubted and not h.down_since) for h in hosts)
+    def stalled_batches(self) -> set[Batch]:
+        """Return the batches that have been out for far longer than their hosts usually take.
 
-    def overdue(self) -> set[Batch]:
-        """Return the batches that have been out for far longer than their hosts usually take."""
-        now = time.monotonic()
-        batches = ((batch, host) for batch, host in self.in_flight.items() if host.controls.last)
-        return {batch for batch, host in batches if now - batch.started > host.window.longest_wait}
-
-    def crowded_origins(self) -> set[str]:
-        """Return the origins that have shown that they have few workers."""
-        return {batch.origin for batch, host in self.in_flight.items() if host.window.unserved}
-
-    def set_timer(self, when: float, host: Host, slow_batch: Batch | None = None) -> None:
-        heapq.heappush(self.timers, (when, next(self.order), host, slow_batch))
-
-    def seconds_to_next_timer(self) -> float:
-        return max(0.0, self.timers[0][0] - time.monotonic()) if self.timers else LONGEST_PAUSE
+        Where a host has yet to answer at all, its requests are doubled instead.
+        """
+        stalled = set()
+        for batch, host in self.in_flight.items():
+            age = time.monotonic() - batch.started
+            if host.controls.last and age > host.window.longest_wait:
+                stalled.add(batch)
+            elif not host.controls.last and 0 < host.options.timeout / 5 < age:
+                host.double(batch)
+                self.turns[host] = None
+        return stalled
 
     def due_batches(self) -> Iterator[Batch]:
-        while self.timers and self.timers[0][0] <= time.monotonic():
-            *_, host, slow_batch = heapq.heappop(self.timers)
-            if slow_batch:
-                host.double(slow_batch)
+        for host in [host for host, due in self.timers.items() if due <= time.monotonic()]:
+            del self.timers[host]
             self.turns[host] = None
         while self.turns and len(self.in_flight) < self.capacity:
             host, _ = self.turns.popitem(last=False)
-            if not host.wants_turn:
-                continue
-            if host.due <= time.monotonic():
-                yield self.take_batch(host)
-            elif self.alarms.get(host) != host.due:
-                self.alarms[host] = host.due
-                self.set_timer(host.due, host)
-
-    def take_batch(self, host: Host) -> Batch:
-        batch, options = host.take_batch(), host.options
-        self.in_flight[batch] = host
-        if not host.controls.last and options.timeout and options.retries and host.window.first > 1:
-            self.set_timer(batch.started + options.timeout / 5, host, batch)
-        self.turns[host] = None
-        return batch
+            if host.wants_turn and host.due > time.monotonic():
+                self.timers[host] = host.due
+            elif host.wants_turn:
+                batch = host.take_batch()
+                self.in_flight[batch] = host
+                self.turns[host] = None
+                yield batch
 
     def take(self, batch: Batch, progress: Progress) -> None:
         host = self.in_flight[batch]
         for key, response in progress.answers:
-            del batch.jobs[key]
             host.take(batch, key, response)
         if progress.waiting and not host.options.per_host:
             host.window.note_waiting(batch, progress.waiting)
@@ -6904,8 +6834,8 @@ class Scheduler:
         if progress.finished:
             del self.in_flight[batch], host.in_flight[batch]
             seconds = FIXED_BATCH_SECONDS if host.options.per_host else BATCH_SECONDS
-            fitting = batch.size * seconds / (time.monotonic() - batch.started + 1e-4)
-            host.batch_size = max(1, min(int(fitting), 4 * batch.size, LARGEST_BATCH))
+            fitting = len(batch.jobs) * seconds / (time.monotonic() - batch.started + 1e-4)
+            host.batch_size = max(1, min(int(fitting), 4 * len(batch.jobs), LARGEST_BATCH))
         host.settle()
         self.turns[host] = None
 
@@ -7215,36 +7145,25 @@ FAR = sys.maxsize  # Deeper than any page.
 class Prefixes:
     """Some `host/path`, `/path` or paths on disk, matched by whole hosts and segments."""
 
-    def __init__(self, typed: Iterable[str], option: str) -> None:
-        self.files: set[str] = set()
-        self.paths: dict[str, set[str]] = defaultdict(set)  # By host, or by "" for any.
-        self.query_lengths: set[int] = set()  # A prefix that has a query may end anywhere in it.
+    def __init__(self, typed: Collection[str], option: str) -> None:
+        self.files = tuple(file_link(prefix).removesuffix("/") + "/" for prefix in typed)
+        self.paths: dict[str, tuple[str, ...]] = defaultdict(tuple)  # By host, or by "" for any.
         for prefix in typed:
-            self.files.add(file_link(prefix).removesuffix("/"))
             host, _, path = re.sub(r"(?i)^https?://", "", prefix).partition("/")
             path = comparable(path_of(resolve(f"http://host/{path}"))).removesuffix("/")
-            on_disk = host.startswith(".") or os.path.exists(prefix)
-            self.paths[host if not host or on_disk else parse_host_name(host, option)].add(path)
-            if "?" in path:
-                self.query_lengths.add(len(path))
-
-    def __bool__(self) -> bool:
-        return bool(self.files)
+            is_no_host = not host or host.startswith(".") or os.path.exists(prefix)
+            # A prefix that has a query may end anywhere in it.
+            starts = (path,) if "?" in path else (path + "/", path + "?")
+            self.paths[host if is_no_host else parse_host_name(host, option)] += starts
 
     def covers(self, link: str) -> bool:
         if is_file(link):
-            return not self.files.isdisjoint(self.beginnings(link))
-        return self.covers_path(path_of(link), host_names(link))
+            return (link + "/").startswith(self.files)
+        return self.covers_path(path_of(link), *host_names(link))
 
-    def covers_path(self, path: str, hosts: Iterable[str] = ()) -> bool:
-        groups = [self.paths[host] for host in ("", *hosts) if host in self.paths]
-        beginnings = self.beginnings(comparable(path)) if groups else []
-        return any(not group.isdisjoint(beginnings) for group in groups)
-
-    def beginnings(self, path: str) -> list[str]:
-        ends = [match.start() for match in compiled("[/?]|$").finditer(path)]
-        within_query = (end for end in self.query_lengths if "?" in path[:end])
-        return [path[:end] for end in (*ends, *within_query)]
+    def covers_path(self, path: str, *hosts: str) -> bool:
+        path = comparable(path) + "/"
+        return any(path.startswith(self.paths.get(host, ())) for host in ("", *hosts))
 
 
 class Scope:
@@ -7261,7 +7180,7 @@ class Scope:
         self.start_directories: dict[str, str] = {}  # By site, where its start URL led.
         self.sites = set(map(site_of, start_urls))
         self.ignored = Prefixes(options.ignore, "--ignore")
-        self.within = Prefixes(filter(None, [options.within]), "--within")
+        self.within = Prefixes([options.within] if options.within else [], "--within")
         self.deepest = FAR if options.depth is None else options.depth
         self.is_internal = functools.lru_cache(maxsize=1024)(self.is_on_our_sites)
 
@@ -7282,7 +7201,7 @@ class Scope:
         return self.options.internal if self.is_internal(url) else self.options.external
 
     def is_excluded(self, link: str) -> bool:
-        if self.ignored and self.is_under(self.ignored, link):
+        if self.options.ignore and self.is_under(self.ignored, link):
             return True
         return self.matches(self.options.exclude, link)
 
@@ -7325,12 +7244,12 @@ class Scope:
 
         --include narrows links, but not the robots.txt and sitemaps that we look for ourselves.
         """
-        is_mistyped = not (is_web(url) or is_file(url)) and has_mistyped_scheme(url)
-        if not (is_web(url) or is_file(url) or is_mistyped):
+        scheme = "" if is_web(url) or is_file(url) else url.partition(":")[0]
+        if scheme and not (is_one_slip(scheme, "http") or is_one_slip(scheme, "https")):
             return "scheme"
         if self.is_left_out(url) if is_link else self.is_excluded(url):
             return "excluded"
-        if is_mistyped:
+        if scheme:
             return "bad-url"
         if self.policy(url) == "ignore":
             return "ignored"
@@ -7356,7 +7275,7 @@ class Scope:
         return may_act and not self.matches(self.options.safe, url)
 
     def is_within(self, url: str) -> bool:
-        return not self.within or self.is_under(self.within, url)
+        return not self.options.within or self.is_under(self.within, url)
 
     def follows(self, url: str, depth: int) -> bool:
         return depth <= self.deepest and self.policy(url) == "follow" and self.is_within(url)
@@ -7373,17 +7292,18 @@ class Scope:
         return (listed or self.options.external == "follow") and is_web(url)
 
 
-def has_mistyped_scheme(url: str) -> bool:
-    scheme = url.partition(":")[0]
-    return is_one_slip(scheme, "http") or is_one_slip(scheme, "https")
-
-
 def is_trap(url: str) -> bool:
     """A relative link that nests in itself makes paths without end."""
     if url.count("/") < 5:
         return False
     segments = [segment for segment in path_of(url).partition("?")[0].split("/") if segment]
     return len(segments) - len(set(segments)) > 3 and max(Counter(segments).values()) > 4
+
+
+def family_of(url: str) -> str:
+    """Return the name of a URL's family, such as https://example.com/shop/*/list?*."""
+    path, mark, _ = compiled(r";[^/?]*").sub("", path_of(url)).partition("?")
+    return origin_of(url) + compiled(r"(?<!%)(?<!%\w)\d+").sub("*", path) + (mark and "?*")
 
 
 # == Answers =======================================================================================
@@ -7437,6 +7357,7 @@ class Answers:
         self.pending: set[str] = set()
         self.pending_pages: set[str] = set()  # Those of them that may bring links.
         self.arrived: deque[str] = deque()  # The keys of new answers, until the crawler takes them.
+        self.retracted: set[str] = set()  # Likewise the URLs whose answers were an outage's.
         self.invalidated: set[str] = set()
         self.room = self.options.max_urls
         self.overflowed = False
@@ -7476,42 +7397,47 @@ class Answers:
             self.invalidated.add(key)
             self.responses.pop(key, None)
 
-    def take_retractions(self) -> set[str]:
-        """Drop the answers that an outage gave, and return their URLs."""
-        jobs = list(drained(self.scheduler.outbox.retracted))
-        self.invalidate(job.key for job in jobs)
-        if self.store:
-            for job in jobs:
-                self.store.forget(job.key)
-        return {job.url for job in jobs}
-
     @property
     def is_busy(self) -> bool:
-        return bool(self.pending) or self.scheduler.is_testing
+        """Whether an answer is awaited, be it only that of a control."""
+        hosts = self.scheduler.hosts.values()
+        tests = (
+            host.tests_due or (host.controls.doubted and not host.down_since) for host in hosts
+        )
+        return bool(self.pending) or any(tests)
 
     def exchange(self, may_wait: bool) -> None:
         """Send the jobs that are due, and file the answers that have come."""
-        scheduler, finished = self.scheduler, self.scheduler.outbox.finished
+        scheduler = self.scheduler
         for batch in scheduler.due_batches():
             self.workers.submit(batch)
-        timeout = min(TICK, scheduler.seconds_to_next_timer()) if may_wait and not finished else 0
+        next_timer = min(scheduler.timers.values(), default=FAR) - time.monotonic()
+        timeout = max(0, min(TICK, next_timer)) if may_wait and not scheduler.finished else 0
         for batch, progress in self.workers.collect(timeout):
-            self.log_requests(batch, progress)
+            for key, response in progress.answers if self.options.verbose > 1 else ():
+                self.log_request(batch.jobs[key], response)
             scheduler.take(batch, progress)
-        for job, answer in drained(finished):
-            key = job.key
+        for job, answer in drained(scheduler.finished):
+            self.file(job, answer)
+        self.tick()
+
+    def log_request(self, job: Job, response: Response | None) -> None:
+        if response:
+            method, url = method_for(job, self.options), self.display.link(job.url)
+            self.log.debug("%s %s: %s", method, url, response.status or response.error)
+
+    def file(self, job: Job, answer: Response | None) -> None:
+        key = job.key
+        if answer:
             self.responses[key] = self.store.remember(job, answer) if self.store else answer
             self.pending.remove(key)
             self.pending_pages.discard(key)
             self.arrived.append(key)
-        self.tick()
-
-    def log_requests(self, batch: Batch, progress: Progress) -> None:
-        for key, response in progress.answers if self.options.verbose > 1 else ():
-            if response:
-                job, answer = batch.jobs[key], response.status or response.error
-                method = method_for(job, self.options)
-                self.log.debug("%s %s: %s", method, self.display.link(job.url), answer)
+        else:
+            self.invalidate([key])
+            self.retracted.add(job.url)
+            if self.store:
+                self.store.forget(key)
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -7521,9 +7447,9 @@ class Answers:
             raise Stopped(f"stopped after {self.options.max_time:g} seconds, the --max-time")
         if now - self.last_tick > TICK:
             self.last_tick = now
-            overdue = self.scheduler.overdue()
-            origins = {batch.origin for batch in overdue} | self.scheduler.crowded_origins()
-            self.workers.unblock(overdue, origins)
+            stalled, batches = self.scheduler.stalled_batches(), self.scheduler.in_flight.items()
+            crowded = {b.origin for b, host in batches if b in stalled or host.window.unserved}
+            self.workers.unblock(stalled, crowded)
             if self.store:
                 self.store.commit_now_and_then()
             self.watcher.tick(len(self.responses), len(self.pending))
@@ -7652,7 +7578,7 @@ class Navigator:
                     )
             agent = dict(self.options.header).get("User-Agent", self.options.user_agent)
             self.robots[origin] = Robots(text, agent)
-            self.answers.scheduler.slow_down(url, self.robots[origin].delay)
+            self.answers.scheduler.host(url).slow_down(self.robots[origin].delay)
         return self.robots[origin]
 
 
@@ -7686,6 +7612,8 @@ class Verdict(NamedTuple):
 
 OK = Verdict("ok", None)
 
+NOWHERE = Chain("", Response())
+
 
 class Role:
     """Why a URL is visited. A visit only gains roles and only gets less deep, so the order in which
@@ -7717,8 +7645,8 @@ class Visit:
         self.depth = FAR  # The fewest clicks from a start page.
         self.roles: frozenset[str] = frozenset()
         self.is_queued = False
-        self.chain: Chain | None = None
-        self.verdict: Verdict | None = None
+        self.chain = NOWHERE
+        self.verdict: Verdict | None = None  # None until it has been judged.
 
 
 @functools.cache
@@ -7785,12 +7713,12 @@ def moved_to(chain: Chain) -> str | None:
     return permanent[-1].url + fragment if permanent else None
 
 
-def is_example(url: str, response: Response) -> bool:
-    """Say whether a URL in a document may stand for an address of the reader's own."""
-    host = endpoint_of(url)[0]
+def is_example(chain: Chain) -> bool:
+    """Say whether a dead link in a document may stand for an address of the reader's own."""
+    host = endpoint_of(chain.end)[0]
     is_reserved = compiled(r"(.+\.)?(localhost|example\.(com|net|org))").fullmatch(host)
     is_this_machine = is_loopback(host) or host == "0.0.0.0"
-    return bool(is_reserved) or (is_this_machine and response.error == "connect")
+    return bool(is_reserved) or (is_this_machine and chain.response.error == "connect")
 
 
 # == Stand-ins =====================================================================================
@@ -7805,8 +7733,7 @@ class StandIns:
         self.navigator = navigator
         self.scope = navigator.scope
         self.probe_name = f"linkcheck-probe-{os.urandom(6).hex()}"
-        self.by_site: dict[str, Chain | None] = {}
-        self.unprobed: list[str] = []  # The sites whose probe failed.
+        self.probes: dict[str, Chain] = {}  # By site.
 
     def probe(self, folder: str) -> Chain:
         return self.navigator.follow_test("probe", folder + self.probe_name)
@@ -7821,12 +7748,9 @@ class StandIns:
     def of_site(self, url: str) -> Chain | None:
         """Return the stand-in of a URL's site, if it has one."""
         site = site_of(url)
-        if site not in self.by_site:
-            probe = self.probe(self.folder_for(url))
-            self.by_site[site] = probe if self.is_stand_in(probe) else None
-            if is_trouble(probe.response):
-                self.unprobed.append(site)
-        return self.by_site[site]
+        if site not in self.probes:
+            self.probes[site] = self.probe(self.folder_for(url))
+        return self.probes[site] if self.is_stand_in(self.probes[site]) else None
 
     def matches(self, url: str, chain: Chain, probe: Chain) -> bool:
         page = chain.response.page
@@ -7864,23 +7788,19 @@ class StandIns:
         Only folders whose pages an application made are probed. Of those that differ just in a
         number, the first is taken for all.
         """
-        groups: dict[str, list[tuple[Visit, Chain]]] = defaultdict(list)
-        for visit in visits:
-            chain = visit.chain
-            if chain and visit.verdict is OK and self.may_be_in_folder(chain):
-                groups[family_of(parent_of(chain.end))].append((visit, chain))
+        pages = (v for v in visits if v.verdict is OK and self.may_be_in_folder(v.chain))
         folders = {
-            min(parent_of(chain.end) for _, chain in group): group
-            for group in groups.values()
-            if len(group) > 1 or group[0][1].has_trait(Trait.ERROR)
+            min(parent_of(visit.chain.end) for visit in group): group
+            for group in grouped(pages, lambda v: family_of(parent_of(v.chain.end))).values()
+            if len(group) > 1 or group[0].chain.has_trait(Trait.ERROR)
         }
         for folder, probe in self.navigator.wait_for(folders, self.probe).items():
             group = folders[folder] if self.is_stand_in(probe) else []
-            alike = [visit for visit, chain in group if self.matches(visit.url, chain, probe)]
+            alike = {visit for visit in group if self.matches(visit.url, visit.chain, probe)}
             # A folder that gives one page for every name may simply ignore names, as it does in
             # /questions/12/any-title.
-            beside = [visit for visit, chain in group if parent_of(chain.end) == folder]
-            if self.says_error(probe) or not set(beside).issubset(alike):
+            beside = {visit for visit in group if parent_of(visit.chain.end) == folder}
+            if self.says_error(probe) or not beside <= alike:
                 yield from (visit for visit in alike if Role.START not in visit.roles)
 
     def may_be_in_folder(self, chain: Chain) -> bool:
@@ -7913,122 +7833,85 @@ def is_member(url: str, depth: int) -> bool:
     return "?" in url or ";" in url or (depth > DEEP and bool(compiled(r"\d").search(path_of(url))))
 
 
-def family_of(url: str) -> str:
-    """Return the name of a URL's family, such as https://example.com/shop/*/list?*."""
-    path, mark, _ = compiled(r";[^/?]*").sub("", path_of(url)).partition("?")
-    return origin_of(url) + compiled(r"(?<!%)(?<!%\w)\d+").sub("*", path) + (mark and "?*")
-
-
-class Held(NamedTuple):
-    """A member that waits for its turn. Those with fewer parameters, and then the nearest, go first."""
-
-    parameters: int
-    depth: int
-    url: str
-
-
 class Families:
     """Holds back the links that may lead on without end, and says when to request them."""
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
-        self.nofollow_sites: set[str] = (
-            set()
-        )  # Their start pages are marked, as on staging servers.
         self.unweighed: dict[str, tuple[Page, int, list[str]]] = {}  # With their depth and links.
-        self.news: dict[str, bool] = {}  # For each page that has been weighed.
-        self.words: set[str] = set()
-        self.other_links: set[str] = set()
-        self.held: dict[str, dict[str, int]] = {}  # For each URL, its links and their depths.
-        self.waiting: dict[str, list[Held]] = {}  # A heap for each family.
-        self.offered: set[str] = set()
+        self.is_news: dict[str, bool] = {}  # For each page that has been weighed.
+        self.seen: set[str] = set()  # The words and the other links of those pages.
         self.spent: Counter[str] = Counter()
+        self.held: dict[str, dict[str, int]] = defaultdict(dict)  # Links and depths, by family.
+        self.nofollow = self.held[""]  # Those with a query on pages marked so. They get no turn.
+        self.staging_sites: set[str] = set()  # The start page is marked too, so marks do not count.
 
     def take_page(self, url: str, page: Page, depth: int) -> list[str]:
         """Return the links of a page that are to be checked at once, and hold the others."""
         links = page.links
-        if not (is_web(url) and page.kind == "html"):
-            return links
-        if Trait.NOFOLLOW in page.traits and site_of(url) not in self.nofollow_sites:
+        self.unweighed.pop(url, None)  # Reached by a shorter route, it may be a member no more.
+        if Trait.NOFOLLOW in page.traits and is_web(url) and site_of(url) not in self.staging_sites:
             barred = {link for link in links if "?" in link and self.scope.is_internal(link)}
-            for link in barred:
-                self.hold(link, depth + 1)
+            self.nofollow.update(
+                {link: min(depth + 1, self.nofollow.get(link, FAR)) for link in barred}
+            )
             links = [link for link in links if link not in barred]
-        if not is_member(url, depth):
-            self.unweighed.pop(url, None)  # A shorter route to it has turned up.
+        if page.kind != "html" or not is_member(url, depth):
             return links
-        self.unweighed[url] = page, depth, links
-        assets = set(page.assets)
-        return [link for link in links if link in assets or not self.leads_on(link, depth + 1)]
+        members = {link for link in links if self.leads_on(link.partition("#")[0], depth + 1)}
+        members.difference_update(page.assets)
+        self.unweighed[url] = page, depth + 1, list(members)
+        return [link for link in links if link not in members]
 
-    def forget(self, url: str) -> None:
-        self.unweighed.pop(url, None)
-        self.news.pop(url, None)
-
-    def leads_on(self, link: str, depth: int) -> bool:
-        url = link.partition("#")[0]
+    def leads_on(self, url: str, depth: int) -> bool:
         return is_member(url, depth) and self.scope.follows(url, depth)
 
-    def hold(self, link: str, depth: int) -> None:
-        depths = self.held.setdefault(link.partition("#")[0], {})
-        depths[link] = min(depth, depths.get(link, FAR))
+    def weigh(self, url: str, page: Page, depth: int) -> None:
+        """Decide whether a member's page is news. A picture's name is no member, however deep."""
+        known = len(self.seen)
+        urls = (link.partition("#")[0] for link in page.links if is_web(link))
+        self.seen.update(other for other in urls if not is_member(other, depth))
+        self.seen.update(other for other in page.assets if is_web(other) and "?" not in other)
+        self.seen.update((page.words or "").split())
+        self.is_news[url] = len(self.seen) > known
+        if self.is_news[url]:
+            self.spent[family_of(url)] = 0
 
     def next_round(self, visited: Collection[str]) -> list[tuple[str, int]]:
         """Weigh the pages that have come, and return the links to request, with their depths."""
-        urls = []
-        for url, (page, depth, links) in sorted(self.unweighed.items()):
-            if url not in self.news:
-                self.news[url] = self.weigh(url, page, depth, links)
-            for link in {link for link in links if self.leads_on(link, depth + 1)}:
-                self.hold(link, depth + 1)
+        chosen = []
+        for url, (page, depth, members) in sorted(self.unweighed.items()):
+            if url not in self.is_news:
+                self.weigh(url, page, depth)
+            for link in members:
                 target = link.partition("#")[0]
-                if self.news[url] or target in visited or self.is_free(target, depth + 1):
-                    urls.append(target)
+                if self.is_news[url] or target in visited or self.scope.skip_reason(target):
+                    chosen.append((link, depth))
+                else:
+                    held = self.held[family_of(target)]
+                    held[link] = min(depth, held.get(link, FAR))
         self.unweighed.clear()
-        urls += self.allowed(visited, set(urls))
-        urls = urls or [url for url in self.held if url in visited]
-        return [pair for url in urls for pair in self.held.pop(url, {}).items()]
+        chosen += self.allowed(visited, {link.partition("#")[0] for link, _ in chosen})
+        for held in () if chosen else self.held.values():  # Other pages may have led there since.
+            reached = [link for link in held if link.partition("#")[0] in visited]
+            chosen += [(link, held.pop(link)) for link in reached]
+        return chosen
 
-    def weigh(self, url: str, page: Page, depth: int, links: list[str]) -> bool:
-        """Say whether a member's page is news."""
-        known = len(self.words) + len(self.other_links)
-        self.words.update((page.words or "").split())
-        urls = {link.partition("#")[0] for link in links if is_web(link)}
-        self.other_links.update(other for other in urls if not is_member(other, depth + 1))
-        self.other_links.update(
-            asset for asset in page.assets if is_web(asset) and "?" not in asset
-        )
-        is_news = len(self.words) + len(self.other_links) > known
-        if is_news:
-            self.spent[family_of(url)] = 0
-        return is_news
-
-    def is_free(self, url: str, depth: int) -> bool:
-        """A member that is skipped anyway costs nothing. Any other joins its family's queue."""
-        if url not in self.offered:
-            if self.scope.skip_reason(url):
-                return True
-            self.offered.add(url)
-            heapq.heappush(
-                self.waiting.setdefault(family_of(url), []), Held(url.count("&"), depth, url)
-            )
-        return False
-
-    def allowed(self, visited: Collection[str], chosen: Collection[str]) -> Iterator[str]:
-        for family, heap in self.waiting.items():
-            while heap and self.spent[family] < self.scope.options.max_variants:
-                url = heapq.heappop(heap).url
+    def allowed(self, visited: Collection[str], chosen: set[str]) -> Iterator[tuple[str, int]]:
+        """Spend each family's allowance, first on the simplest and then on the nearest links."""
+        for family, held in self.held.items():
+            allowance = self.scope.options.max_variants - self.spent[family] if family else 0
+            ranked = ((link.count("&"), depth, link) for link, depth in held.items())
+            for _, _, link in heapq.nsmallest(allowance, ranked):
+                url = link.partition("#")[0]
                 self.spent[family] += url not in visited and url not in chosen
-                yield url
+                chosen.add(url)
+                yield link, held.pop(link)
 
-    def left(self) -> dict[str, list[str]]:
-        """Return the members that were never requested, by family."""
-        left = {
-            family: [held.url for held in sorted(heap) if held.url in self.held]
-            for family, heap in self.waiting.items()
-            if self.spent[family] >= self.scope.options.max_variants
-        }
-        return {family: urls for family, urls in left.items() if urls}
+    def left(self) -> dict[str, dict[str, int]]:
+        """Return the links of each family whose allowance ran out."""
+        most = self.scope.options.max_variants
+        return {name: held for name, held in self.held.items() if held and self.spent[name] >= most}
 
 
 # == Logins ========================================================================================
@@ -8037,8 +7920,7 @@ class Families:
 # sends it, and keeps the cookies that are set on the way. A login can end without a word, so it
 # counts as holding only if a page offers a way to sign out, and still does at the end of the run.
 
-UNTYPED_INPUTS = word_set("hidden password checkbox radio submit image button reset file")
-FEWEST_HELD_BACK = 5  # For each page that was read, before we say that they hide the site.
+UNTYPED_INPUTS = word_set("hidden checkbox radio submit image button reset file select textarea")
 
 
 class Control(NamedTuple):
@@ -8062,10 +7944,10 @@ class Form(NamedTuple):
         return overrides.get(f"form{name}", self.attributes.get(name, ""))
 
     def filled_in(self, username: str, password: str) -> Iterator[tuple[str, str]]:
-        """Type the name into the last text field before the password, and press the first button."""
+        """Type the name into the last field before the password, and press the first button."""
         secret = self.of_type("password")[0]
         before = itertools.takewhile(lambda control: control is not secret, self.controls)
-        name_fields = [c for c in before if c.type not in (*UNTYPED_INPUTS, "select", "textarea")]
+        name_fields = [c for c in before if c.type not in UNTYPED_INPUTS]
         typed = {id(control): username for control in name_fields[-1:]}
         typed[id(secret)] = password
         pressed = self.of_type("submit", "image")[:1]
@@ -8144,7 +8026,7 @@ def encode_form(form: Form, fields: Iterable[tuple[str, str]], charset: str) -> 
 
 
 class CannotSignIn(Exception):
-    pass
+    """The form could not be found or sent."""
 
 
 class Login:
@@ -8159,25 +8041,20 @@ class Login:
         self.last_look: Chain | None = None  # At a page that had offered a way to sign out.
 
     def sign_in(self, login_url: str) -> None:
-        """Put a session's cookies into the jar. It is the start page that tells if they are good."""
+        """Put a session's cookies into the jar. The start page will tell if they are good."""
         chain = self.visit(login_url)
-        page = chain.response.page
+        page, status = chain.response.page, chain.response.status or 0
         form = login_form(page.text) if page else None
-        if not (page and form):
-            status = chain.response.status or 0
+        if status >= 400 and not form:
             advice = "; for Basic authentication, leave out --login" if status == 401 else ""
-            lack = "has no form with a password field (JavaScript is not run)"
-            raise CannotSignIn(
-                f"the page gave {status}{advice}" if status >= 400 else f"the page {lack}"
-            )
-        if form.setting("method").lower() != "post":
-            raise CannotSignIn("its form is not sent by POST (JavaScript is not run)")
+            raise CannotSignIn(f"the page gave {status}{advice}")
+        if not (page and form and form.setting("method").lower() == "post"):
+            raise CannotSignIn("the page has no form that posts a password (JavaScript is not run)")
         action, base = trim(form.setting("action")), html_links([page.text]).base
         (target,), _ = Linker().join([action], chain.end, base if action else None, page.charset)
         fields = form.filled_in(self.options.username or "", self.options.password or "")
-        answer = self.visit(
-            target.partition("#")[0], encode_form(form, fields, page.charset)
-        ).response
+        body = encode_form(form, fields, page.charset)
+        answer = self.visit(target.partition("#")[0], body).response
         has_come_back = answer.page and login_form(answer.page.text)
         self.was_refused = bool(has_come_back) or (answer.status or 0) >= 400
 
@@ -8205,57 +8082,45 @@ class Login:
 
     def look_again(self, visits: Iterable[Visit]) -> None:
         """Ask once more for the nearest page that offered a way to sign out."""
-        chains = [(visit.depth, visit.chain) for visit in visits if visit.chain]
-        offers = [(depth, chain.end) for depth, chain in chains if self.is_signed_in(chain)]
-        if offers:
-            _, url = min(offers)
+        offers = [(v.depth, v.chain.end) for v in visits if self.offers(v.chain, Trait.SIGN_OUT)]
+        for _, url in sorted(offers)[:1]:
             follow = functools.partial(self.navigator.follow_test, "last look")
             self.last_look = self.navigator.wait_for([url], follow).get(url)
 
-    def is_signed_in(self, chain: Chain) -> bool:
-        return chain.has_trait(Trait.SIGN_OUT) and self.scope.is_internal(chain.end)
+    def offers(self, chain: Chain, trait: str) -> bool:
+        return chain.has_trait(trait) and self.scope.is_internal(chain.end)
 
     def failure(self, visits: Collection[Visit], was_signed_in: bool) -> str | None:
         """Return why the login does not hold, unless it does or there is no sign either way."""
-        last_look = self.last_look
-        if last_look and is_trouble(last_look.response):
-            answer = last_look.response.status or last_look.response.error
-            url = last_look.end.partition("?")[0]
-            return f"the login could not be confirmed at the end: {url} gave {answer}"
-        if last_look and not last_look.has_trait(Trait.SIGN_OUT):
-            sign: str | None = "it ended during the run"
-        else:
-            sign = self.sign_of_no_login(visits, was_signed_in)
-        if not sign or (self.options.no_login_check and not self.was_refused):
+        if self.options.no_login_check and not self.was_refused:
             return None
-        if self.options.login:
-            return f"the login does not hold ({sign}): check the name and the password"
-        advice = "get new cookies; if they are no login, give --no-login-check"
-        return f"the login does not hold ({sign}): {advice}"
+        if self.last_look and is_trouble(last := self.last_look.response):
+            return f"the login could not be confirmed at the end ({last.status or last.error})"
+        sign = self.sign_of_no_login(visits, was_signed_in)
+        new_cookies = "get new cookies; if they are no login, give --no-login-check"
+        advice = "check the name and the password" if self.options.login else new_cookies
+        return sign and f"the login does not hold ({sign}): {advice}"
 
     def sign_of_no_login(self, visits: Collection[Visit], was_signed_in: bool) -> str | None:
-        ours = [visit for visit in visits if self.scope.is_internal(visit.url)]
-        chains = [visit.chain for visit in ours if visit.chain]
-        if not chains or any(map(self.is_signed_in, chains)):
+        ours = [visit for visit in visits if visit.verdict and self.scope.is_internal(visit.url)]
+        if self.last_look and not self.last_look.has_trait(Trait.SIGN_OUT):
+            return "it ended during the run"
+        if not ours or any(self.offers(visit.chain, Trait.SIGN_OUT) for visit in ours):
             return None
         if self.was_refused:
             return "the form was not accepted"
-        is_walled = any(visit.verdict == verdict_for("login") for visit in ours)
-        if is_walled or any(chain.response.status == 401 for chain in chains):
+        if any(v.verdict == verdict_for("login") or v.chain.response.status == 401 for v in ours):
             return "links ask for a login, and no page offers to sign out"
-        if any(
-            chain.has_trait(Trait.SIGN_IN) and self.scope.is_internal(chain.end) for chain in chains
-        ):
+        if any(self.offers(visit.chain, Trait.SIGN_IN) for visit in ours):
             return "the pages offer to sign in, and none to sign out"
-        if was_signed_in and not all(is_trouble(chain.response) for chain in chains):
+        if was_signed_in and not all(is_trouble(visit.chain.response) for visit in ours):
             return "the last complete run saw a way to sign out, and this one did not"
         return None
 
 
 def held_back(visits: Iterable[Visit]) -> list[str]:
     """Return the actions that the user might vouch for, which no way to sign out is."""
-    action = verdict_for("action")
-    urls = {visit.chain.end for visit in visits if visit.chain and visit.verdict == action}
+    urls = {visit.chain.end for visit in visits if visit.verdict == verdict_for("action")}
     return sorted(url for url in urls if not any(map(says_sign_out, names_in(url))))
 
 
@@ -8269,25 +8134,31 @@ UNREACHABLE = "dns", "connect", "timeout", "host-down"
 SETTLING_TIME = 1.0  # Seconds for which a verdict is kept from the watcher, as an outage may show.
 
 
-class Crawl(NamedTuple):
-    """All that a crawl found out."""
+class Crawl:
+    """All that a crawl has found out."""
 
-    setup: Setup
-    scope: Scope
-    visits: Mapping[str, Visit]  # By URL.
-    links: Mapping[str, int]  # The depth of every link that was taken, fragment and all.
-    pages: Mapping[str, Page]  # Those whose links were taken.
-    page_depths: Mapping[str, int]
-    families_left: Mapping[str, list[str]]  # The URLs of each that were not requested.
-    stand_ins: Mapping[str, Chain | None]  # By site.
-    unprobed_sites: Sequence[str]
-    missing_sitemaps: Sequence[str]
-    is_signed_in: bool  # A page still offered a way to sign out at the end.
-    is_offline: bool
-    stopped: str | None  # Why it ended early.
-    login_failure: str | None
-    robots_failure: str | None
-    began: float
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.options = setup.options
+        self.scope = Scope(setup)
+        self.began = time.monotonic()
+        self.visits: dict[str, Visit] = {}  # By URL.
+        self.links: dict[str, int] = {}  # The depth of each link on the pages, fragment and all.
+        self.pages: dict[str, Page] = {}  # Those whose links were taken.
+        self.page_depths: dict[str, int] = {}
+        self.families_left: dict[str, dict[str, int]] = {}  # The links of each, and their depths.
+        self.stand_ins: dict[str, Chain] = {}  # By site, what its probe led to.
+        self.missing_sitemaps: list[str] = []
+        self.is_signed_in = False  # A page still offered a way to sign out at the end.
+        self.is_offline = False
+        self.stopped: str | None = None  # Why it ended early.
+        self.login_failure: str | None = None
+        self.robots_failure: str | None = None
+
+    def sound_chains(self, *roles: str) -> list[Chain]:
+        """Return the chains of the links that work, or of those with one of these roles."""
+        visits = (v for v in self.visits.values() if not roles or not v.roles.isdisjoint(roles))
+        return [visit.chain for visit in visits if visit.verdict is OK]
 
 
 class Crawler:
@@ -8295,75 +8166,52 @@ class Crawler:
         self.setup = setup
         self.options = setup.options
         self.answers = answers
-        self.scope = Scope(setup)
+        self.crawl = Crawl(setup)
+        self.scope = self.crawl.scope
+        self.visits = self.crawl.visits
         self.navigator = Navigator(self.scope, answers)
         self.stand_ins = StandIns(self.navigator)
         self.families = Families(self.scope)
-        self.login = Login(self.navigator)
-        self.visits: dict[str, Visit] = {}
         self.frontier: deque[Visit] = deque()
         self.waiting: dict[str, list[Visit]] = {}  # For the answer with each key.
         self.too_deep: dict[Visit, None] = {}  # They wait until no shorter route can turn up.
         self.unannounced: deque[tuple[float, Visit]] = deque()
-        self.pages: dict[str, Page] = {}
-        self.page_depths: dict[str, int] = {}
-        # The least depth of each link, on internal pages and on external ones.
-        self.inside_links: dict[str, int] = {}
-        self.outside_links: dict[str, int] = {}
-        self.missing_sitemaps: list[str] = []
-        self.is_offline = False
+        self.outside_links: dict[str, int] = {}  # As `crawl.links`, until the end, for other sites.
 
     # The phases
 
     def run(self, was_signed_in: bool) -> Crawl:
-        stopped = login_failure = None
-        login_url = self.setup.access.login_url
+        crawl, login, login_url = self.crawl, Login(self.navigator), self.setup.access.login_url
         try:
             if login_url:
-                self.login.sign_in(login_url)
+                login.sign_in(login_url)
             self.run_phases()
+            login.look_again(self.visits.values())
         except Stopped as stop:
-            stopped = str(stop)
+            crawl.stopped = str(stop)
         except CannotSignIn as cause:
-            login_failure = f"cannot sign in at {(login_url or '').partition('?')[0]}: {cause}"
-        if self.answers.overflowed and not stopped:
-            stopped = f"stopped at {self.options.max_urls:,} URLs, the --max-urls"
-        if self.options.has_session and not login_failure:
-            login_failure = self.login.failure(self.visits.values(), was_signed_in)
-        self.skip_nofollow()
-        for link, depth in self.outside_links.items():
-            self.inside_links[link] = min(depth, self.inside_links.get(link, FAR))
-        return Crawl(
-            setup=self.setup,
-            scope=self.scope,
-            visits=self.visits,
-            links=self.inside_links,
-            pages=self.pages,
-            page_depths=self.page_depths,
-            families_left=self.families.left(),
-            stand_ins=self.stand_ins.by_site,
-            unprobed_sites=self.stand_ins.unprobed,
-            missing_sitemaps=self.missing_sitemaps,
-            is_signed_in=bool(self.login.last_look),
-            is_offline=self.is_offline,
-            stopped=stopped,
-            login_failure=login_failure,
-            robots_failure=self.navigator.robots_failure,
-            began=self.answers.began,
-        )
+            crawl.login_failure = f"cannot sign in at {login_url.partition('?')[0]}: {cause}"
+        if self.answers.overflowed and not crawl.stopped:
+            crawl.stopped = f"stopped at {self.options.max_urls:,} URLs, the --max-urls"
+        if self.options.has_session and not crawl.login_failure:
+            crawl.login_failure = login.failure(self.visits.values(), was_signed_in)
+        crawl.is_signed_in = bool(login.last_look)
+        crawl.robots_failure = self.navigator.robots_failure
+        crawl.stand_ins = self.stand_ins.probes
+        crawl.families_left = self.families.left()
+        self.record_held_links()
+        return crawl
 
     def run_phases(self) -> None:
         self.open_starts()
         if self.options.sitemap:
             self.find_sitemaps()
-        self.crawl()
+        self.visit_all()
         self.answers.scheduler.doubt_last_pages()
-        self.crawl()
+        self.visit_all()
         for visit in list(self.stand_ins.in_folders(self.visits.values())):
             visit.verdict = verdict_for("soft-404")
-        self.confirm_network()
-        if self.options.has_session:
-            self.login.look_again(self.visits.values())
+        self.crawl.is_offline = self.is_offline()
 
     def open_starts(self) -> None:
         """The start URLs decide what is internal, so all are opened before any link is taken."""
@@ -8373,23 +8221,19 @@ class Crawler:
         if files and not (chosen or start_urls):
             raise UsageError("nothing to check: every file is excluded")
         for link in start_urls:
-            self.inside_links[link] = 0
+            self.crawl.links[link] = 0
             self.add(link, 0, Role.START)
         self.advance(self.open_start)
-        self.probe_early()
+        # Probing beside the start page saves a round trip, but must not race a login's renewal.
+        if len(start_urls) == 1 and not self.setup.access.sends_credentials(start_urls[0]):
+            with contextlib.suppress(Pending):
+                self.stand_ins.probe(directory_of(start_urls[0].partition("#")[0]))
         while self.frontier or not self.answers.pending.isdisjoint(self.waiting):
             self.work(self.open_start)
         self.waiting.clear()
         self.frontier += self.visits.values()
         for link in files:
             self.add(link, 0, Role.START if link in chosen else Role.FROM_INSIDE)
-
-    def probe_early(self) -> None:
-        """Save a round trip by probing beside the start page, unless that may renew a login."""
-        start_urls = self.setup.start_urls
-        if len(start_urls) == 1 and not self.setup.access.sends_credentials(start_urls[0]):
-            with contextlib.suppress(Pending):
-                self.stand_ins.probe(directory_of(start_urls[0].partition("#")[0]))
 
     def find_sitemaps(self) -> None:
         """A site names its sitemaps in robots.txt, or else may have one at the usual address."""
@@ -8407,79 +8251,66 @@ class Crawler:
             if is_trouble(chain.response) or (page and page.kind in SITEMAP_KINDS):
                 self.add(url, 0, Role.SITEMAP)
             else:
-                self.missing_sitemaps.append(url)
+                self.crawl.missing_sitemaps.append(url)
 
-    def crawl(self) -> None:
+    def visit_all(self) -> None:
         while True:
-            if not (self.frontier or self.answers.pending_pages):
-                self.begin_round()
+            # Once all pages are in, the families have their round. Links past --depth come last.
+            while not (self.frontier or self.answers.pending_pages):
+                links = self.families.next_round(self.visits)
+                for link, depth in links:
+                    self.add_links([link], depth, self.scope.is_internal(link))
+                if not links:
+                    self.frontier += self.too_deep
+                    self.too_deep.clear()
+                    break
             if not (self.frontier or self.answers.is_busy):
                 return
             self.work(self.visit)
 
-    def begin_round(self) -> None:
-        """With all pages in, see what the families allow, and at last go past --depth."""
-        while not self.frontier and (links := self.families.next_round(self.visits)):
-            for link, depth in links:
-                self.add_links([link], depth, self.scope.is_internal(link))
-        if not self.frontier:
-            self.frontier += self.too_deep
-            self.too_deep.clear()
-
-    def confirm_network(self) -> None:
-        """We are offline if three or more other hosts were tried, and not one was reached.
+    def is_offline(self) -> bool:
+        """Say whether three or more other hosts were tried, and not one was reached.
 
         Answers from the cache show nothing either way, so a few of those are asked for anew.
         """
-        outside = [
-            visit.chain
-            for visit in self.visits.values()
-            if visit.chain and not self.scope.is_internal(visit.chain.end)
-        ]
-        asked = [c for c in outside if is_trouble(c.response) or c.response.status]
+        chains = (v.chain for v in self.visits.values() if not self.scope.is_internal(v.chain.end))
+        asked = [chain for chain in chains if chain.response.status or is_trouble(chain.response)]
         fresh = [chain for chain in asked if not chain.response.cached]
-        if len({endpoint_of(chain.end)[0] for chain in fresh}) < 3 or any(
-            map(self.reached_out, fresh)
-        ):
-            return
+        hosts = {endpoint_of(chain.end)[0] for chain in fresh}
+        if len(hosts) < 3 or any(chain.response.error not in UNREACHABLE for chain in fresh):
+            return False
         cached = {site_of(chain.end): chain.end for chain in asked if chain.response.cached}
         follow = functools.partial(self.navigator.follow_test, "network")
-        tests = self.navigator.wait_for(list(cached.values())[:3], follow)
-        self.is_offline = not any(map(self.reached_out, tests.values()))
+        tests = self.navigator.wait_for(list(cached.values())[:3], follow).values()
+        return all(chain.response.error in UNREACHABLE for chain in tests)
 
-    def reached_out(self, chain: Chain) -> bool:
-        was_sent_on = not chain.cached and not all(
-            self.scope.is_internal(r.url) for r in chain.redirects[:-1]
-        )
-        return was_sent_on or chain.response.error not in UNREACHABLE
-
-    def skip_nofollow(self) -> None:
-        """Give a verdict to the links that only pages marked nofollow have."""
-        for url, depths in self.families.held.items():
-            self.inside_links.update(depths)
-            if url not in self.visits and url not in self.families.offered:
+    def record_held_links(self) -> None:
+        for links in self.outside_links, *self.families.held.values():
+            for link, depth in links.items():
+                self.crawl.links[link] = min(depth, self.crawl.links.get(link, FAR))
+        for link, depth in self.families.nofollow.items():
+            if (url := link.partition("#")[0]) not in self.visits:
                 reason = self.scope.skip_reason(url) or "nofollow"
                 visit = self.visits[url] = Visit(url)
-                visit.depth = min(depths.values())
-                visit.chain = Chain(url, Response(error=reason))
-                visit.verdict = verdict_for(reason)
+                visit.depth = depth
+                self.record(visit, Chain(url, Response(error=reason)), verdict_for(reason))
 
     # The loop
 
     def work(self, step: Callable[[Visit], None]) -> None:
         """Advance some visits, make the requests that are due, and take the answers."""
+        answers = self.answers
         self.advance(step)
-        has_next_round = self.families.unweighed and not self.answers.pending_pages
-        self.answers.exchange(
-            may_wait=self.answers.is_busy and not (self.frontier or has_next_round)
-        )
-        for key in drained(self.answers.arrived):
+        has_work = self.frontier or (self.families.unweighed and not answers.pending_pages)
+        answers.exchange(may_wait=answers.is_busy and not has_work)
+        for key in drained(answers.arrived):
             self.frontier += self.waiting.get(key, ())
-            # Reading this body later may fail, and then those who did not need it must hear too.
-            if self.answers.responses.get(key, Response()).covers == READ_TEXT:
+            # If the body is yet to be read, that may fail, and then these visits must hear of it.
+            if answers.responses.get(key, Response()).covers == READ_TEXT:
                 self.waiting.pop(key, None)
-        if urls := self.answers.take_retractions():
-            self.revisit(urls)
+        if answers.retracted:
+            self.revisit(answers.retracted)
+            answers.retracted.clear()
         while self.unannounced and self.unannounced[0][0] < time.monotonic() - SETTLING_TIME:
             self.announce(self.unannounced.popleft()[1])
 
@@ -8494,24 +8325,21 @@ class Crawler:
     def revisit(self, urls: set[str]) -> None:
         """Start again on each link that has passed through one of these URLs."""
         for visit in self.visits.values():
-            chain = visit.chain
-            if chain and not urls.isdisjoint(
-                [visit.url, chain.end, *(r.url for r in chain.redirects)]
-            ):
-                self.pages.pop(chain.end, None)
-                self.page_depths.pop(chain.end, None)
-                self.families.forget(chain.end)
-                visit.chain = visit.verdict = None
+            hops = visit.url, *(hop.url for hop in visit.chain.redirects)
+            if visit.verdict and not urls.isdisjoint(hops):
+                for table in self.crawl.pages, self.crawl.page_depths, self.families.is_news:
+                    table.pop(visit.chain.end, None)
+                visit.chain, visit.verdict = NOWHERE, None
                 self.enqueue(visit)
 
     # From a page to visits
 
     def expand(self, url: str, page: Page, depth: int) -> None:
         """Take the links of a page."""
-        if url not in self.pages and self.answers.log.isEnabledFor(logging.INFO):
+        if url not in self.crawl.pages and not self.answers.log.disabled:
             self.answers.log.info("read %s (depth %d)", self.setup.display.link(url), depth)
-        self.pages[url] = page
-        self.page_depths[url] = depth
+        self.crawl.pages[url] = page
+        self.crawl.page_depths[url] = depth
         if page.kind in (*SITEMAP_KINDS, "text"):
             for link in filter(None, page.links):
                 self.add_links([link], 0, from_inside=True)
@@ -8525,7 +8353,7 @@ class Crawler:
                     self.add(link, depth + 1, role)
 
     def add_links(self, links: Iterable[str], depth: int, from_inside: bool) -> None:
-        depths = self.inside_links if from_inside else self.outside_links
+        depths = self.crawl.links if from_inside else self.outside_links
         role = Role.FROM_INSIDE if from_inside else None
         for link in links:
             if depth < depths.get(link, FAR) and link:
@@ -8566,28 +8394,26 @@ class Crawler:
             # Its links to itself must not lose the cookies that led to it.
             self.answers.responses.setdefault(chain.end, chain.response)
         if chain.has_trait(Trait.NOFOLLOW):
-            self.families.nofollow_sites.add(site_of(chain.end))
+            self.families.staging_sites.add(site_of(chain.end))
         if verdict is not OK:
             self.record(visit, chain, verdict)
 
     def visit(self, visit: Visit) -> None:
         """Judge a visit, and go on from its page."""
         chain = self.follow(visit)
-        verdict = self.judge(visit, chain)
+        verdict, end, page = self.judge(visit, chain), chain.end, chain.response.page
         if chain.cached and self.must_be_fresh(visit, chain, verdict):
             self.answers.invalidate(chain.cached)
             self.frontier.append(visit)
             return
         visit.is_queued = False
         self.record(visit, chain, verdict)
-        page = chain.response.page
         if verdict is not OK or not page:
             return
-        if visit.depth < self.page_depths.get(chain.end, FAR) and self.expands(
-            visit, chain.end, page.kind
-        ):
-            self.expand(chain.end, page, visit.depth)
-        if page.refresh and self.needs_anchors(visit, chain.end):  # They are on the next page.
+        is_nearer = visit.depth < self.crawl.page_depths.get(end, FAR)
+        if is_nearer and self.wants_links(visit, end, page.kind):
+            self.expand(end, page, visit.depth)
+        if page.refresh and self.needs_anchors(visit, end):  # They may be on the next page.
             self.add(page.refresh, visit.depth + 1, Role.ANCHORED)
 
     def follow(self, visit: Visit) -> Chain:
@@ -8601,30 +8427,20 @@ class Crawler:
             reason = scope.skip_reason_after_start(url) if redirects else None
         else:
             reason = scope.skip_reason(url, is_link=Role.SITEMAP not in visit.roles)
-        if reason:
-            return reason
-        if not is_web(url):
-            return Job(url, self.read_level(visit, url))
-        internal, may_read = scope.is_internal(url), self.robots_allow(visit, url)
-        if not may_read and (internal or Role.FROM_INSIDE not in visit.roles):
+        if reason or not is_web(url):
+            return reason or Job(url, self.read_level(visit, url))
+        internal = scope.is_internal(url)
+        # Another site's robots.txt keeps us from reading it, but not from checking our own links.
+        if not self.robots_allow(visit, url) and (internal or Role.FROM_INSIDE not in visit.roles):
             return "robots"
-        read = self.read_level(visit, url) if may_read else READ_NOTHING
         survey = is_start or (internal and self.stand_ins.of_site(url) is not None)
-        read = max(read, READ_PAGE) if survey else read
+        read = max(self.read_level(visit, url), READ_PAGE if survey else READ_NOTHING)
         save = bool(self.setup.mirror) and (is_start or (internal and scope.is_within(url)))
-        if self.options.method == "head":
-            peek = not read or is_opaque_file(url)
-        else:
-            peek = internal and is_opaque_file(url)
-        return Job(
-            url,
-            read,
-            survey=survey,
-            wants_words=is_member(url, visit.depth) and scope.follows(url, visit.depth),
-            peek=peek and not (save or is_start or read > READ_PAGE),
-            save=save,
-            is_start=is_start,
-        )
+        by_head = self.options.method == "head"
+        may_peek = (is_opaque_file(url) and (internal or by_head)) or (by_head and not read)
+        peek = may_peek and not save and read <= READ_PAGE
+        words = self.families.leads_on(url, visit.depth)
+        return Job(url, read, "", survey, words, peek, save, is_start)
 
     def read_level(self, visit: Visit, url: str) -> int:
         if Role.START in visit.roles or Role.SITEMAP in visit.roles:
@@ -8637,14 +8453,10 @@ class Crawler:
         roles = visit.roles
         if kind in SITEMAP_KINDS or Role.START in roles:
             return Role.START in roles or Role.SITEMAP in roles
-        return (
-            self.scope.follows(url, visit.depth)
-            or (Role.IN_SITEMAP in roles and self.scope.is_within(url))
-            or (Role.SHEET in roles and kind == "css")
-        )
-
-    def expands(self, visit: Visit, url: str, kind: str | None) -> bool:
-        return self.wants_links(visit, url, kind) and self.robots_allow(visit, url)
+        is_listed = Role.IN_SITEMAP in roles and self.scope.is_within(url)
+        is_sheet = Role.SHEET in roles and kind == "css"
+        is_wanted = self.scope.follows(url, visit.depth) or is_listed or is_sheet
+        return is_wanted and self.robots_allow(visit, url)
 
     def needs_anchors(self, visit: Visit, url: str) -> bool:
         return Role.ANCHORED in visit.roles and self.scope.checks_anchors(url)
@@ -8659,13 +8471,10 @@ class Crawler:
         verdict, end = judge(visit.url, chain, self.scope), chain.end
         if verdict is not OK or not chain.response.is_page:
             return verdict
-        if is_trap(end) and Role.START not in visit.roles and self.expands(visit, end, None):
+        if is_trap(end) and Role.START not in visit.roles and self.wants_links(visit, end, None):
             return verdict_for("trap")
-        return (
-            self.stand_ins.judge(visit, chain)
-            if is_web(end) and self.scope.is_internal(end)
-            else OK
-        )
+        is_ours = is_web(end) and self.scope.is_internal(end)
+        return self.stand_ins.judge(visit, chain) if is_ours else OK
 
     def must_be_fresh(self, visit: Visit, chain: Chain, verdict: Verdict) -> bool:
         """No problem, missing anchor or patch may rest on what only an earlier run was told."""
@@ -8683,20 +8492,17 @@ class Crawler:
 
     def announce(self, visit: Visit) -> None:
         """Tell the watcher of a verdict, unless the rest of the crawl could still change it."""
-        chain, verdict = visit.chain, visit.verdict
-        if not (chain and verdict):
-            return
+        chain, (verdict, reason) = visit.chain, visit.verdict or ("", None)
         status = chain.response.status
-        if verdict is OK:
-            is_final = is_web(visit.url) and not (
-                chain.redirects or self.stand_ins.may_be_in_folder(chain)
+        if verdict == "ok":
+            is_open = (
+                is_file(visit.url) or chain.redirects or self.stand_ins.may_be_in_folder(chain)
             )
         else:
-            is_final = verdict.verdict == "broken" and status not in (None, 406)
-            is_final = is_final and not is_example(visit.url, chain.response)
-        if is_final:
-            url, label = self.setup.display.link(visit.url), label_for(verdict.reason, status)
-            self.answers.watcher.found(url, verdict.verdict, label)
+            is_open = verdict != "broken" or status in (None, 406) or is_example(chain)
+        if not is_open:
+            url = self.setup.display.link(visit.url)
+            self.answers.watcher.found(url, verdict, label_for(reason, status))
 
 
 # == Anchors =======================================================================================
@@ -8746,11 +8552,10 @@ def may_transliterate(anchor: str, name: str) -> bool:
     plain = [letter for letter in letters if letter.isascii()]
     spelled = [letter for letter in name.lower() if letter.isalnum()]
     others, spare = len(letters) - len(plain), len(spelled) - len(plain)
-    rest = iter(spelled)
     # A soft sign becomes nothing, and a Chinese character up to six letters.
-    return (
-        name.isascii() and 0 < 0.8 * others <= spare <= 6 * others and all(c in rest for c in plain)
-    )
+    has_room = name.isascii() and 0 < 0.8 * others <= spare <= 6 * others
+    rest = iter(spelled)  # Each search goes on where the last ended, so the order must hold.
+    return has_room and all(letter in rest for letter in plain)
 
 
 def lacks_anchor(page: Page, fragment: str) -> bool:
@@ -8778,27 +8583,15 @@ def anchor_page(crawl: Crawl, link: str) -> Page | None:
     That is the last of any stubs that refresh to another page.
     """
     url, _, fragment = link.partition("#")
-    for _hop in range(crawl.setup.options.max_redirects + 1):
+    for _hop in range(crawl.options.max_redirects + 1):
         visit = crawl.visits.get(url)
-        chain = visit.chain if visit and visit.verdict is OK else None
-        if not chain or chain.fragment is not None or not crawl.scope.checks_anchors(chain.end):
+        if not (visit and visit.verdict is OK and visit.chain.fragment is None):
             return None
-        page = chain.response.page
+        page = visit.chain.response.page if crawl.scope.checks_anchors(visit.chain.end) else None
         if not (page and page.refresh and page.refresh != url and lacks_anchor(page, fragment)):
             return page
         url = page.refresh  # With a fragment of its own it is no visit, and nothing is checked.
     return None
-
-
-def missing_anchors(crawl: Crawl) -> Iterator[tuple[str, Verdict]]:
-    for link in crawl.links:
-        url, _, fragment = link.partition("#")
-        if not fragment or (url in crawl.pages and fragment in crawl.pages[url].anchors):
-            continue
-        page = anchor_page(crawl, link)
-        if page and lacks_anchor(page, fragment):
-            reason = "excluded" if crawl.scope.is_excluded(link) else anchor_reason(page, fragment)
-            yield link, verdict_for(reason)
 
 
 def anchor_reason(page: Page, fragment: str) -> str:
@@ -8807,11 +8600,9 @@ def anchor_reason(page: Page, fragment: str) -> str:
         return "script"
     if Trait.SOURCE not in page.traits:
         return "anchor"
-    name = unquote(fragment)
-    is_open = Trait.DYNAMIC in page.traits or page.kind == "html"
-    return (
-        "unbuilt" if is_open or any(may_transliterate(a, name) for a in page.anchors) else "anchor"
-    )
+    may_be_spelled = any(may_transliterate(each, unquote(fragment)) for each in page.anchors)
+    is_open = may_be_spelled or Trait.DYNAMIC in page.traits or page.kind == "html"
+    return "unbuilt" if is_open else "anchor"
 
 
 # == Results =======================================================================================
@@ -8850,7 +8641,8 @@ class Places:
         self.found.update((link, sorted(sources)) for link, sources in wanted.items())
 
     def on_page(self, url: str, occurrences: Sequence[int]) -> Iterator[Source]:
-        sources = sources_on(self.crawl.pages[url], self.display.page(url), occurrences)
+        name = self.display.page(url) if occurrences else ""
+        sources = sources_on(self.crawl.pages[url], name, occurrences)
         return map(self.display.source, sources)
 
 
@@ -8897,11 +8689,6 @@ class Result(NamedTuple):
         return self.fails or self.is_problem
 
     @property
-    def is_as_written(self) -> bool:
-        """Whether `link` is an address that could not be made absolute."""
-        return self.flag is not None and self.flag not in RESOLVED_FLAGS
-
-    @property
     def label(self) -> str:
         return label_for(self.reason, self.status)
 
@@ -8918,18 +8705,6 @@ def fails(verdict: str, status: int | None, has_moved: bool, level: str) -> bool
     return FAIL_LEVELS.index(level) >= FAIL_LEVELS.index(threshold)
 
 
-FLAG_RESPONSES = {
-    Flag.MALFORMED: Response(error="bad-url"),
-    Flag.UNROOTED: Response(error="ignored"),
-    Flag.OUTSIDE: Response(404, error="status", detail="outside the repository or the site"),
-    Flag.FOLDER: Response(200),
-    Flag.TEMPLATE: Response(error="template"),
-    Flag.UNBUILT: Response(error="unbuilt"),
-    Flag.LOST: Response(404, error="status", detail=Flag.LOST.value),
-    Flag.MIXED: Response(error="mixed-content", detail=Flag.MIXED.value),
-    Flag.EXCUSED: Response(error="excused"),
-    Flag.UNCHANGED: Response(error="unchanged"),
-}
 SEVERITY = {"skipped": 0, "ok": 1, "unverified": 2, "broken": 3}
 
 
@@ -8939,88 +8714,71 @@ class Judge:
     def __init__(self, crawl: Crawl) -> None:
         self.crawl = crawl
         self.scope = crawl.scope
-        self.options = crawl.setup.options
         self.tree = crawl.setup.tree
         self.display = crawl.setup.display
         self.places = Places(crawl)
 
     def results(self) -> list[Result]:
         """If the occurrences of one URL fare differently, the worst speak for it."""
-        worst = {result.url: result for result in self.of_visits()}
-        others = (
-            self.of_anchors(),
-            self.of_flags(),
-            self.of_families(),
-            self.of_padding(dict(worst)),
-        )
-        for result in itertools.chain(*others):
-            known = worst.get(result.url)
-            if not known or SEVERITY[result.verdict] > SEVERITY[known.verdict]:
-                worst[result.url] = result
+        worst: dict[str, Result] = {}
+        for kind in self.visits, self.anchors, self.flagged, self.families, self.padded:
+            for result in kind():
+                known = worst.setdefault(result.url, result)
+                if SEVERITY[result.verdict] > SEVERITY[known.verdict]:
+                    worst[result.url] = result
         results = [worst[url] for url in sorted(worst)]
         self.places.prepare(r.link for r in results if r.needs_attention and r.own_sources is None)
         return results
 
     def result(
-        self, link: str, chain: Chain, verdict: Verdict, depth: int, **fields: Any
+        self, link: str, chain: Chain, verdict: Verdict, depth: int, url: str = ""
     ) -> Result:
         status, shown = chain.response.status, self.display.link
         new_address = moved_to(chain) if verdict is OK else None
-        name, reason = verdict
-        if reason and self.scope.access.options_for(origin_of(chain.end)).accepts(reason):
-            name = "ok"
-        fields.setdefault("internal", self.scope.is_internal(link))
+        options = self.scope.access.options_for(origin_of(chain.end))
+        is_accepted = verdict.reason and options.accepts(verdict.reason)
+        name = "ok" if is_accepted else verdict.verdict
         return Result(
             link=link,
-            url=fields.pop("url", None) or shown(link),
+            url=url or shown(link),
             verdict=name,
-            reason=reason,
+            reason=verdict.reason,
             status=status,
+            internal=self.scope.is_internal(link),
             depth=depth,
-            fails=fails(name, status, bool(new_address), self.options.fail_on),
+            fails=fails(name, status, bool(new_address), options.fail_on),
             places=self.places,
             detail=chain.response.detail or None,
-            redirects=chain.redirects
-            and [Redirect(hop.status, shown(hop.url)) for hop in chain.redirects],
+            redirects=chain.redirects and [Redirect(n, shown(url)) for n, url in chain.redirects],
             moved_to=new_address and shown(new_address),
-            **fields,
         )
 
-    def of_visits(self) -> Iterator[Result]:
-        named = {url.partition("#")[0] for url in self.crawl.setup.start_urls} | set(
-            self.tree.targets
-        )
+    def visits(self) -> Iterator[Result]:
+        named = {url.partition("#")[0] for url in self.crawl.setup.start_urls}
+        named.update(self.tree.targets)
         for url, visit in self.crawl.visits.items():
-            if visit.chain and visit.verdict:
-                verdict = self.reconsider(visit, visit.chain, visit.verdict)
-                yield self.result(url, visit.chain, verdict, visit.depth, start=url in named)
+            if visit.verdict:
+                verdict = self.reconsider(visit, visit.verdict)
+                result = self.result(url, visit.chain, verdict, visit.depth)
+                yield result._replace(start=True) if url in named else result
 
-    def reconsider(self, visit: Visit, chain: Chain, verdict: Verdict) -> Verdict:
+    def reconsider(self, visit: Visit, verdict: Verdict) -> Verdict:
         """Apply the rules that need to know the whole crawl."""
-        response, url = chain.response, visit.url
+        chain, response = visit.chain, visit.chain.response
         if verdict is OK:
-            is_ignored = (
-                is_file(url) and Role.START not in visit.roles and self.is_only_here(url, chain.end)
-            )
-            return verdict_for("git-ignored") if is_ignored else OK
-        is_external = not self.scope.is_internal(chain.end)
-        if self.crawl.is_offline and is_external and response.error in UNREACHABLE:
-            return verdict_for("offline")
-        if (
-            verdict.verdict == "broken"
-            and is_external
-            and self.tree.targets
-            and is_example(url, response)
-        ):
-            return verdict_for("example")
-        return verdict_for("script") if response.status == 406 and url in self.controls else verdict
-
-    def is_only_here(self, link: str, file: str) -> bool:
-        """Say whether git ignores a file, but not a page that links to it."""
-        return self.tree.git_ignores(file) and link in self.linked_from_repository
+            is_ignored = Role.START not in visit.roles and self.tree.git_ignores(chain.end)
+            return verdict_for("git-ignored") if is_ignored and visit.url in self.shared else OK
+        if not self.scope.is_internal(chain.end):
+            if self.crawl.is_offline and response.error in UNREACHABLE:
+                return verdict_for("offline")
+            if verdict.verdict == "broken" and self.tree.targets and is_example(chain):
+                return verdict_for("example")
+        is_for_script = response.status == 406 and visit.url in self.controls
+        return verdict_for("script") if is_for_script else verdict
 
     @functools.cached_property
-    def linked_from_repository(self) -> set[str]:
+    def shared(self) -> set[str]:
+        """The links on the pages that other checkouts have too."""
         pages = (page for url, page in self.crawl.pages.items() if not self.tree.git_ignores(url))
         return {link.partition("#")[0] for page in pages for link in page.links}
 
@@ -9033,91 +8791,73 @@ class Judge:
             controls -= controls.intersection(page.links).difference(page.controls)
         return controls
 
-    def of_anchors(self) -> Iterator[Result]:
-        for link, verdict in missing_anchors(self.crawl):
-            chain = self.crawl.visits[link.partition("#")[0]].chain
-            if verdict.verdict == "broken" and link in self.controls:
-                verdict = verdict_for("script")
-            if chain:
-                yield self.result(link, chain, verdict, self.crawl.links[link])
+    def anchors(self) -> Iterator[Result]:
+        crawl = self.crawl
+        for link, depth in crawl.links.items():
+            url, _, fragment = link.partition("#")
+            is_there = not fragment or (url in crawl.pages and fragment in crawl.pages[url].anchors)
+            if not is_there and (page := anchor_page(crawl, link)) and lacks_anchor(page, fragment):
+                reason = "script" if link in self.controls else anchor_reason(page, fragment)
+                verdict = verdict_for("excluded" if self.scope.is_excluded(link) else reason)
+                yield self.result(link, crawl.visits[url].chain, verdict, depth)
 
-    def of_flags(self) -> Iterator[Result]:
-        sources: dict[tuple[Flag, str], list[Source]] = defaultdict(list)
-        depths: dict[tuple[Flag, str], int] = {}
+    def flagged(self) -> Iterator[Result]:
+        found: dict[tuple[Flag, str], list[tuple[int, Source]]] = defaultdict(list)
         for url, page in self.crawl.pages.items():
-            places = (
-                self.places.on_page(url, [each.occurrence for each in page.flagged])
-                if page.flagged
-                else ()
+            sources = self.places.on_page(url, [each.occurrence for each in page.flagged])
+            for (_, flag, link), source in zip(page.flagged, sources):
+                found[flag, link].append((self.crawl.page_depths[url] + 1, source))
+        for (flag, link), places in found.items():
+            is_local = flag not in (Flag.MALFORMED, Flag.MIXED, Flag.UNCHANGED)
+            response = self.answer_for(flag, link, is_local)
+            verdict = verdict_for(response.error) if response.error else OK
+            url = self.display.link(link) if flag.is_resolved else self.display.redact(link)
+            result = self.result(link, Chain(link, response), verdict, min(places)[0], url)
+            yield result._replace(
+                internal=is_local or (is_web(link) and result.internal),
+                flag=flag,
+                own_sources=sorted(source for _, source in places),
             )
-            for (_, flag, link), source in zip(page.flagged, places):
-                sources[flag, link].append(source)
-                depths[flag, link] = min(
-                    self.crawl.page_depths[url] + 1, depths.get((flag, link), FAR)
-                )
-        for (flag, link), depth in depths.items():
-            yield self.of_flag(flag, link, depth, sorted(sources[flag, link]))
 
-    def of_flag(self, flag: Flag, link: str, depth: int, sources: list[Source]) -> Result:
-        response, is_resolved = FLAG_RESPONSES[flag], flag in RESOLVED_FLAGS
-        is_local = flag not in (Flag.MALFORMED, Flag.MIXED, Flag.UNCHANGED)
-        if self.scope.is_left_out(link) if is_resolved else self.scope.is_address_left_out(link):
-            response = Response(error="excluded")
-        elif is_local and self.options.internal == "ignore":
-            response = Response(error="ignored")
-        if response.status and self.options.accepts(response.status):
-            response = Response(response.status)
-        return self.result(
-            link,
-            Chain(link, response),
-            verdict_for(response.error) if response.error else OK,
-            depth,
-            url=None if is_resolved else self.display.redact(link),
-            internal=is_local or (is_resolved and self.scope.is_internal(link)),
-            flag=flag,
-            own_sources=sources,
-        )
+    def answer_for(self, flag: Flag, link: str, is_local: bool) -> Response:
+        scope, status = self.scope, flag.response.status
+        if scope.is_left_out(link) if flag.is_resolved else scope.is_address_left_out(link):
+            return Response(error="excluded")
+        if is_local and scope.options.internal == "ignore":
+            return Response(error="ignored")
+        return Response(status) if status and scope.options.accepts(status) else flag.response
 
-    def of_families(self) -> Iterator[Result]:
-        """A family that was left is placed at the first link to the first of its members left."""
-        left = self.crawl.families_left
-        self.places.prepare(urls[0] for urls in left.values())
-        for family, urls in left.items():
-            detail = f"{counted(len(urls), 'more address', 'more addresses')} not requested"
-            chain = Chain(urls[0], Response(detail=detail))
-            depth, sources = self.crawl.links.get(urls[0], 0), self.places.of(urls[0])[:1]
-            yield self.result(family, chain, verdict_for("variant"), depth, own_sources=sources)
+    def families(self) -> Iterator[Result]:
+        """A family that was left is placed at one link to the first of its members left."""
+        firsts = {family: min(links) for family, links in self.crawl.families_left.items()}
+        self.places.prepare(firsts.values())
+        for family, first in firsts.items():
+            count = len({link.partition("#")[0] for link in self.crawl.families_left[family]})
+            detail = f"{counted(count, 'more address', 'more addresses')} not requested"
+            chain = Chain(first, Response(detail=detail))
+            result = self.result(family, chain, verdict_for("variant"), self.crawl.links[first])
+            yield result._replace(own_sources=self.places.of(first)[:1])
 
-    def of_padding(self, by_url: Mapping[str, Result]) -> Iterator[Result]:
+    def padded(self) -> Iterator[Result]:
         """--strict blames the occurrences that have white space around them."""
         padded: dict[str, list[Source]] = defaultdict(list)
         for url, page in self.crawl.pages.items():
             links = page.links if page.padded else []
-            for n, source in zip(
-                page.padded, self.places.on_page(url, page.padded) if links else ()
-            ):
+            for n, source in zip(page.padded, self.places.on_page(url, page.padded)):
                 padded[links[n].partition("#")[0]].append(source)
-        for link, sources in padded.items():
-            visit, known = self.crawl.visits.get(link), by_url.get(self.display.link(link))
-            if visit and visit.chain and known and known.verdict != "skipped":
-                verdict = verdict_for("whitespace")
-                yield self.result(
-                    link, visit.chain, verdict, visit.depth, own_sources=sorted(sources)
-                )
-
-
-def sound_chains(crawl: Crawl, *roles: str) -> list[Chain]:
-    """Return the chains of the sound links, or of those with one of these roles."""
-    visits = (v for v in crawl.visits.values() if not roles or not v.roles.isdisjoint(roles))
-    return [visit.chain for visit in visits if visit.chain and visit.verdict is OK]
+        for url, sources in padded.items():
+            visit = self.crawl.visits.get(url)
+            if visit and visit.verdict and visit.verdict.verdict != "skipped":
+                result = self.result(url, visit.chain, verdict_for("whitespace"), visit.depth)
+                yield result._replace(own_sources=sorted(sources))
 
 
 def orphans(crawl: Crawl) -> list[str]:
     """Return the pages that a sitemap lists and no other page links to."""
     if crawl.stopped:  # Their links may be on the pages that were not reached.
         return []
-    ends = {url: visit.chain.end for url, visit in crawl.visits.items() if visit.chain}
-    linked: set[str | None] = {chain.end for chain in sound_chains(crawl, Role.START)}
+    ends = {url: visit.chain.end for url, visit in crawl.visits.items()}
+    linked: set[str | None] = {chain.end for chain in crawl.sound_chains(Role.START)}
     for url, page in crawl.pages.items():
         if page.kind not in SITEMAP_KINDS:
             linked |= {ends.get(link.partition("#")[0]) for link in page.links} - {url}
@@ -9155,19 +8895,13 @@ def early_stop(crawl: Crawl) -> str | None:
         return None
     unchecked = sum(not visit.verdict for visit in crawl.visits.values())
     message = f"{crawl.stopped}; {counted(unchecked, 'link')} left unchecked"
-    areas = Counter(area_of(url) for url in crawl.visits if is_web(url))
+    # A URL's area is its first folder, or else its script.
+    paths = (site_of(url) + path_of(url) for url in crawl.visits if is_web(url))
+    areas = Counter(compiled(r"[^/]*/(?:[^/?]*(?=[/?]))?").findall(path)[0] for path in paths)
     if crawl.stopped == "interrupted" or not areas:
         return message
     largest = ", ".join(f"{area} ({count:,})" for area, count in areas.most_common(3))
     return f"{message}; most URLs are under {largest}, which --exclude can leave out"
-
-
-def area_of(url: str) -> str:
-    """Return the family of a URL that has a query, and else its first folder."""
-    if "?" in url:
-        return family_of(url).partition("://")[2]
-    *folders, _ = path_of(url).split("/")
-    return f"{site_of(url)}/{''.join(folders[1:2])}"
 
 
 def no_network(crawl: Crawl, results: list[Result]) -> str | None:
@@ -9184,10 +8918,10 @@ def failed_start(crawl: Crawl, results: list[Result]) -> str | None:
         if result.start and result.verdict in ("unverified", "skipped"):
             url = result.url.partition("?")[0]
             return f"the start URL {url} is {result.verdict} ({result.reason})"
-    if crawl.setup.options.internal != "follow":
+    if crawl.options.internal != "follow":
         return None
     starts = (v for v in crawl.visits.values() if Role.START in v.roles and is_web(v.url))
-    faults = {v.chain.end: start_fault(crawl, v, v.chain) for v in starts if v.chain}
+    faults = {v.chain.end: start_fault(crawl, v) for v in starts if v.verdict}
     sites_read = {site_of(url) for url, fault in faults.items() if not fault}
     for url, fault in faults.items():
         if site_of(url) not in sites_read:
@@ -9195,9 +8929,9 @@ def failed_start(crawl: Crawl, results: list[Result]) -> str | None:
     return None
 
 
-def start_fault(crawl: Crawl, visit: Visit, chain: Chain) -> str | None:
+def start_fault(crawl: Crawl, visit: Visit) -> str | None:
     """Return why a start URL gave a crawl nothing to go on with."""
-    response, page = chain.response, chain.response.page
+    site, response, page = site_of(visit.chain.end), visit.chain.response, visit.chain.response.page
     if not page or visit.verdict is not OK:
         answer = "soft-404" if page else response.error or response.status
         return None if response.saved and not page else f"gave no page ({answer})"
@@ -9205,9 +8939,8 @@ def start_fault(crawl: Crawl, visit: Visit, chain: Chain) -> str | None:
         return "is drawn by scripts, and JavaScript is not run"
     if Trait.BLANK in page.traits and not page.links:
         return "is an empty page"
-    stand_in = crawl.stand_ins.get(site_of(chain.end))
-    if stand_in and page.resembles(stand_in.response.page):
-        ours = (other for url, other in crawl.pages.items() if site_of(url) == site_of(chain.end))
+    if page.resembles(crawl.stand_ins.get(site, NOWHERE).response.page):
+        ours = (other for url, other in crawl.pages.items() if site_of(url) == site)
         if all(other.kind != "html" or other.resembles(page) for other in ours):
             return "and every other address give the same page, as in an outage"
     return None
@@ -9215,39 +8948,33 @@ def start_fault(crawl: Crawl, visit: Visit, chain: Chain) -> str | None:
 
 def abandoned_host(crawl: Crawl) -> str | None:
     for visit in crawl.visits.values():
-        if not (visit.chain and visit.verdict):
-            continue
-        end, reason = visit.chain.end, visit.verdict.reason or ""
-        is_given_up = visit.chain.response.abandoned or reason == "host-down"
-        if reason and is_given_up and crawl.scope.is_internal(end):
+        end, response = visit.chain.end, visit.chain.response
+        if (response.abandoned or response.error == "host-down") and crawl.scope.is_internal(end):
+            reason = response.error or "rate-limit"
             return f"gave up on {site_of(end)} ({reason}: {REASONS[reason].remedy})"
     return None
 
 
 def hidden_by_actions(crawl: Crawl) -> str | None:
     """A manual that is served as files does not count as the application having been read."""
-    held = len(held_back(crawl.visits.values())) if crawl.setup.options.internal == "follow" else 0
-    if not held:
+    held = len(held_back(crawl.visits.values())) if crawl.options.internal == "follow" else 0
+    chains = crawl.sound_chains() if held else []
+    made = {c.end for c in chains if c.end in crawl.pages and not c.response.ready_made}
+    if not (0 < len(made) <= 5 and held >= 5 * len(made)):
         return None
-    chains = (chain for chain in sound_chains(crawl) if not chain.response.ready_made)
-    read = len(
-        {c.end for c in chains if c.end in crawl.pages and crawl.pages[c.end].kind == "html"}
-    )
-    if not (0 < read <= 5 and held >= FEWEST_HELD_BACK * read):
-        return None
-    found = f"only {counted(read, 'page')} could be read, and {held} links were held back"
+    found = f"only {counted(len(made), 'page')} could be read, and {held} links were held back"
     return f"{found}; vouch with --safe for those that only read"
 
 
 def omissions(crawl: Crawl) -> Iterator[str]:
     """Say what a crawl did not read, and which option changes that."""
-    options, shown = crawl.setup.options, crawl.setup.display.link
-    pages = {chain.end for chain in sound_chains(crawl) if chain.response.is_page}
+    options, shown = crawl.options, crawl.setup.display.link
+    pages = {chain.end for chain in crawl.sound_chains() if chain.response.is_page}
     if unfollowed := sum(map(crawl.scope.is_internal, pages - crawl.pages.keys())):
         limits = {"--depth": options.depth is not None, "--within": options.within}
         remedy = ", ".join(name for name, given in limits.items() if given) or "-r"
         yield f"{counted(unfollowed, 'page')} not followed ({remedy})"
-    seeds = (chain.end for chain in sound_chains(crawl, Role.START, Role.SITEMAP))
+    seeds = (chain.end for chain in crawl.sound_chains(Role.START, Role.SITEMAP))
     if unread := sorted(shown(url) for url in seeds if url not in crawl.pages):
         yield f"no page or XML sitemap to read at {first_of(unread)}"
     if prose := sum(page.kind == "prose" for page in crawl.pages.values()):
@@ -9255,8 +8982,8 @@ def omissions(crawl: Crawl) -> Iterator[str]:
     is_checked = options.has_session and not options.no_login_check
     if is_checked and not (crawl.is_signed_in or crawl.stopped):
         yield "no page showed that the login holds"
-    if crawl.unprobed_sites:
-        yield f"soft 404s could not be looked for on {first_of(crawl.unprobed_sites)}"
+    if failed := [site for site, probe in crawl.stand_ins.items() if is_trouble(probe.response)]:
+        yield f"soft 404s could not be looked for on {first_of(failed)}"
     if crawl.families_left:
         yield f"--max-variants ended {first_of(sorted(crawl.families_left), 3)}"
     yield from (f"no sitemap at {shown(url)}" for url in crawl.missing_sitemaps)
@@ -9265,7 +8992,7 @@ def omissions(crawl: Crawl) -> Iterator[str]:
 
 def pages_read(crawl: Crawl) -> set[str]:
     """Return the pages whose links were taken, as places name them. A stand-in is not the page."""
-    urls = {chain.end for chain in sound_chains(crawl)} & crawl.pages.keys()
+    urls = {chain.end for chain in crawl.sound_chains()} & crawl.pages.keys()
     return set(map(crawl.setup.display.page, urls))
 
 
@@ -9305,6 +9032,7 @@ class Baseline:
             text = display.redact(read_text(path, "baseline"))
             for number, line in enumerate(text.split("\n"), 1):
                 self.take_line(line.strip(), number)
+        self.by_page = grouped(self.entries, lambda entry: entry[0])
 
     def take_line(self, line: str, number: int) -> None:
         if line.startswith("#") and line != BASELINE_HEADER:
@@ -9341,19 +9069,11 @@ class Baseline:
     def older_entry(self, entry: Entry, result: Result) -> Entry:
         """Baselines of 1.0 and 2.0 name a folder for its README, and a file for a route."""
         page, link = entry
-        if not result.is_as_written:
+        if not result.flag or result.flag.is_resolved:
             return page, re.sub(r"(?i)readme\.md#", "#", link)
         ending = "/" + compiled(r"^(?:\.{0,2}/)+").sub("", link)
-        return next(
-            ((page, old) for old in self.links_by_page[page] if f"/{old}".endswith(ending)), entry
-        )
-
-    @functools.cached_property
-    def links_by_page(self) -> dict[str, list[str]]:
-        links = defaultdict(list)
-        for page, link in self.entries:
-            links[page].append(link)
-        return links
+        alike = (old for old in self.by_page.get(page, ()) if f"/{old[1]}".endswith(ending))
+        return next(alike, entry)
 
     def obsolete(self, results: list[Result], keys: BaselineKeys) -> set[Entry]:
         """Return the entries whose problem this run would have seen, and did not."""
@@ -9392,7 +9112,7 @@ class BaselineKeys:
     def __init__(self, crawl: Crawl) -> None:
         self.crawl = crawl
         first = next(iter(crawl.visits.values()), Visit(""))
-        self.home = {site_of(first.url), site_of(first.chain.end if first.chain else "")} - {""}
+        self.home = {site_of(first.url), site_of(first.chain.end)} - {""}
         self.here = one_word(os.getcwd().replace(os.sep, "/"))
         self.page_key = functools.cache(self.key_of_page)
         self.read = set(map(self.page_key, pages_read(crawl)))
@@ -9411,7 +9131,7 @@ class BaselineKeys:
         return key if "/" in key or "." in key else f"./{key}"
 
     def link_key(self, result: Result) -> str:
-        if result.is_as_written:
+        if result.flag and not result.flag.is_resolved:
             return result.url
         return self.file_key(result.url) if is_file(result.link) else self.web_key(result.url)
 
@@ -9429,9 +9149,9 @@ class BaselineKeys:
 
 # == Hints =========================================================================================
 
-# A patch acts on hints, so a doubtful one is worse than none. There are four: a name beside the
-# dead one that is spelled almost the same, the only file of that name, a web or mail address that
-# lacks its scheme, and an option that would make the link work. There is none where two would fit.
+# A patch acts on hints, so a doubtful one is worse than none. There are three: a name beside the
+# dead one that is spelled almost the same, the only file of that name, and an option that would
+# make the link work. There is none where two would fit.
 
 SHORTEST_TYPO = 5  # Among shorter words, one letter makes another word.
 SHORTEST_WRONG_LETTER = 8  # As `expert` is no typo for `export`.
@@ -9443,13 +9163,6 @@ PASSING_KEY = r"(?i)^[qs]$|sid$|sess|token|continue|return|next|redirect|search"
 def only(candidates: Iterable[str]) -> str | None:
     distinct = set(candidates)
     return distinct.pop() if len(distinct) == 1 else None
-
-
-def grouped_by(key: Callable[[str], str], names: Iterable[str]) -> dict[str, list[str]]:
-    groups = defaultdict(list)
-    for name in names:
-        groups[key(name)].append(name)
-    return groups
 
 
 def spelling(name: str) -> str:
@@ -9470,34 +9183,22 @@ def is_typo(name: str, other: str) -> bool:
     return is_long and word.isalpha() and word[:1] == right[:1] and is_one_slip(word, right)
 
 
-def kinship(name: str) -> str:
-    """Return what a typo leaves alone. Page 12 is no typo for page 13."""
-    spelled = spelling(name)
-    return spelled[:1] + compiled(r"\D+").sub("", spelled)
-
-
 class Speller:
     """Finds the one name that differs from a given one in its spelling, or by a typo."""
 
     def __init__(self, names: Collection[str]) -> None:
-        self.by_spelling = grouped_by(spelling, names)
-        self.by_kinship = grouped_by(kinship, names)
+        self.by_spelling = grouped(names, spelling)
+        self.by_kind = grouped(names, self.kind)
+
+    def kind(self, name: str) -> str:
+        """Return what a typo leaves alone: the first letter, and all numbers."""
+        return spelling(name)[:1] + compiled(r"\D+").sub("", spelling(name))
 
     def suggest(self, name: str) -> str | None:
         if respellings := self.by_spelling.get(spelling(name)):
             return only(other for other in respellings if other.rstrip("/") != name.rstrip("/"))
-        rivals = self.by_kinship.get(kinship(name), [])
+        rivals = self.by_kind.get(self.kind(name), [])
         return only(r for r in rivals if is_typo(name, r)) if len(rivals) <= MOST_RIVALS else None
-
-
-def missing_scheme(address: str) -> str | None:
-    first = address.partition("/")[0]
-    if file_kind(first) or is_asset(first):
-        return None
-    if compiled(r"www(?:\.[-\w]+)+\.[a-z]{2,}(?:[/?]|$)").match(address):
-        return "https://"
-    is_mailbox = compiled(r"[-\w.+]+@[a-z][-\w]*(?:\.[-\w]+)*\.[a-z]{2,}(?:\?|$)").match(address)
-    return "mailto:" if is_mailbox else None
 
 
 def new_address(link: str, chain: Chain) -> str | None:
@@ -9518,12 +9219,13 @@ class Hinter:
         self.tree = crawl.setup.tree
         self.display = crawl.setup.display
         self.speller = functools.cache(Speller)
+        self.speller_in = functools.cache(lambda folder: Speller(self.names_in(folder)))
         self.dead = {r.link for r in results if r.verdict == "broken" and not r.flag}
 
     def with_hint(self, result: Result) -> Result:
         link = result.link
-        if result.moved_to and (chain := self.crawl.visits[link].chain):
-            return result._replace(fix=new_address(link, chain))
+        if result.moved_to:
+            return result._replace(fix=new_address(link, self.crawl.visits[link].chain))
         if result.verdict != "broken":
             return result
         if result.reason == "anchor":
@@ -9536,7 +9238,7 @@ class Hinter:
             return result
         if is_file(link) and (advice := self.advice(link)):
             return result._replace(hint=advice)
-        fix = self.address_in(link) or self.respelling(link) or self.moved_file(link)
+        fix = self.respelling(link) or self.moved_file(link)
         return result._replace(hint=fix and self.display.link(fix), fix=fix)
 
     def with_anchor_hint(self, result: Result) -> Result:
@@ -9550,17 +9252,22 @@ class Hinter:
 
     @functools.cached_property
     def alive(self) -> set[str]:
-        ends = {chain.end for chain in sound_chains(self.crawl) if "?" not in chain.end}
+        ends = {chain.end for chain in self.crawl.sound_chains() if "?" not in chain.end}
         files = (file for folder in self.tree.directories for file in self.tree.files_in(folder))
         return {*filter(self.crawl.scope.is_internal, ends), *files} - self.dead
 
     @functools.cached_property
     def by_folder(self) -> dict[str, list[str]]:
-        return grouped_by(parent_of, self.alive)
+        return grouped(self.alive, parent_of)
+
+    def names_in(self, folder: str) -> Collection[str]:
+        if is_file(folder):
+            return self.tree.names_in(folder)
+        return list(map(name_of, self.by_folder.get(folder, ())))
 
     @functools.cached_property
     def by_name(self) -> dict[str, list[str]]:
-        return grouped_by(lambda link: site_of(link) + name_of(link), self.alive)
+        return grouped(self.alive, lambda link: site_of(link) + name_of(link))
 
     def respelling(self, link: str) -> str | None:
         """Look for the same path in other letter case, and then for a like name beside it."""
@@ -9568,15 +9275,10 @@ class Hinter:
         namesakes = self.by_name.get(site_of(link) + name, [])[:MOST_RIVALS]
         if found := only(other for other in namesakes if other.lower() == link.lower()):
             return found
-        sibling = self.speller(self.names_in(folder)).suggest(name)
+        sibling = self.speller_in(folder).suggest(name)
         if not sibling or (namesakes and spelling(sibling) != spelling(name)):
             return None  # With a typo and a moved file to choose from, neither is sure.
         return folder + sibling if is_web(link) or self.tree.serves(folder + sibling) else None
-
-    def names_in(self, folder: str) -> frozenset[str]:
-        if is_web(folder):
-            return frozenset(map(name_of, self.by_folder.get(folder, ())))
-        return self.tree.names_in(folder)
 
     def moved_file(self, link: str) -> str | None:
         """Find the only file of this name on the link's site, in a folder above or below its own.
@@ -9595,15 +9297,6 @@ class Hinter:
         old, new = (set(parent_of(each).split("/")) for each in (link, found))
         is_near = old <= new or new <= old or (len(old - new) == 1 and is_asset(link))
         return found if is_near and spelling(name_of(link)) not in ("index", "readme") else None
-
-    def address_in(self, link: str) -> str | None:
-        """Find a web or e-mail address that was taken for a path, where no folder has its name."""
-        folder = parent_of(link)
-        while folder and not self.names_in(folder):
-            folder = parent_of(folder)
-        address = unquote(link[len(folder) :])
-        scheme = missing_scheme(address)
-        return scheme and scheme + address
 
     def advice(self, link: str) -> str | None:
         """Name the option that would make a link to a file work as it stands."""
@@ -9670,7 +9363,7 @@ class History:
         self.store = store
         self.crawl = crawl
         self.is_complete = is_complete
-        options = crawl.setup.options
+        options = crawl.options
         settings = [getattr(options, name) for name in REACH_OPTIONS]
         patterns = [list(map(as_text, given)) for given in (options.exclude, options.include)]
         self.reach = digest(repr((settings, patterns)))
@@ -9735,7 +9428,7 @@ class History:
 
 # == Report ========================================================================================
 
-MOST_SHAPES = 15  # Of held-back links in the statistics, unless -v asks for all.
+MOST_SHAPES = 30  # Of held-back links in the statistics, unless -v asks for all.
 
 
 class Report:
@@ -9855,14 +9548,10 @@ class Report:
             yield f"{timeouts} timed out after {self.options.timeout:g} s (--timeout)"
         if self.orphans:
             yield f"{counted(len(self.orphans), 'page')} in the sitemap that nothing links to"
-        if self.orphans and any(map(may_hide_pages, self.results)):
+        unread = (r for r in self.problems if r.internal and r.status not in (200, 404, 410))
+        if self.orphans and any(unread):
             yield "the orphans may be linked from pages that were not read"
         yield from self.notes
-
-
-def may_hide_pages(result: Result) -> bool:
-    is_dead_end = result.status in (404, 410) or result.reason in ("anchor", "soft-404", "action")
-    return result.internal and result.verdict != "ok" and not (is_dead_end or result.flag)
 
 
 def remedy_for(result: Result) -> str:
@@ -9944,11 +9633,9 @@ def group_of(result: Result) -> str:
 
 
 def groups(results: Iterable[Result]) -> dict[str, list[Result]]:
+    by_name = grouped(results, group_of)
     names = "broken", "unverified", "redirected", "skipped", "ok"
-    grouped: dict[str, list[Result]] = {name: [] for name in names}
-    for result in results:
-        grouped[group_of(result)].append(result)
-    return {name: members for name, members in grouped.items() if members}
+    return {name: by_name[name] for name in names if name in by_name}
 
 
 def url_lists(report: Report) -> dict[str, list[str]]:
@@ -10207,10 +9894,7 @@ class Patcher:
             mark, fragment = (mark, fragment) if fragment else (own_mark, own_fragment)
             if target in self.pages and lacks_anchor(self.pages[target], fragment):
                 return None  # Then it is hardly the page that was meant.
-            if is_file(url) and (scheme := missing_scheme(address)):
-                address = scheme + address
-            else:
-                address = self.address_like(address, target, link_of, is_source) or address
+            address = self.address_like(address, target, link_of, is_source) or address
         new = address + mark + fragment
         return None if new == trim(value) else new
 
@@ -10223,21 +9907,15 @@ class Patcher:
         path, mark, query = old.partition("?")
         candidates = [parent_of(path) + name_of(target)]
         if not is_source:  # We cannot know that a generator would publish a file in another folder.
-            candidates += sorted(self.paths_like(path, target), key=len)
+            steps = target.split("/")
+            tails = ["/".join(steps[n:]) for n in range(1, len(steps))]
+            if compiled(ABSOLUTE).match(path) or path.startswith("/"):
+                heads = [origin_of(path) + path_of(self.tree.site_url or "/")]
+            else:
+                heads = ["./" * path.startswith("./"), *("../" * n for n in range(1, len(steps)))]
+            candidates += sorted((head + tail for head in heads for tail in tails), key=len)
         new = next((each for each in candidates if each and link_of(each) == target), "")
         return new and (new if old.isascii() else readable(new)) + mark + query
-
-    def paths_like(self, path: str, target: str) -> Iterator[str]:
-        """Yield paths that start as this one does and end as the target does."""
-        steps = target.split("/")
-        tails = ["/".join(steps[n:]) for n in reversed(range(1, len(steps)))]
-        if compiled(ABSOLUTE).match(path) or path.startswith("/"):
-            ends = [slash.end() for slash in re.finditer("/", path)]
-            heads = [*(path[:end] for end in ends), path_of(self.tree.site_url or "")]
-            heads = [head for head in heads if head.startswith(origin_of(path) + "/")]
-        else:
-            heads = ["./" * path.startswith("./"), *("../" * n for n in range(1, len(steps)))]
-        return (head + tail for head in heads for tail in tails)
 
 
 def git_name(prefix: str, path: str) -> str:
@@ -10493,10 +10171,7 @@ def occurrences_line(sources: list[Source]) -> str:
 
 
 def by_page(sources: Iterable[Source]) -> dict[str, list[Source]]:
-    pages = defaultdict(list)
-    for source in sources:
-        pages[source.page].append(source)
-    return pages
+    return grouped(sources, lambda source: source.page)
 
 
 def review_row(result: Result, sources: list[Source], content: str, page: str = "") -> str:
@@ -10787,7 +10462,6 @@ def mail_trouble(error: Exception) -> str:
 
 # == Runs ==========================================================================================
 
-# A new format needs a row here, its name in FORMAT_NAMES, and perhaps FORMAT_OF_EXTENSION.
 FORMATS: dict[str, Callable[[Report], Iterator[str]]] = {
     "lines": as_lines,
     "plain": as_plain,
@@ -10952,8 +10626,8 @@ class Run(contextlib.ExitStack):
         names = "\n".join(sorted({*self.setup.start_urls, *self.setup.tree.targets}))
         store = Store(path, self.setup, digest(names))
         self.callback(store.close)
-        if mirror:
-            mirror.sweep()
+        if mirror:  # Now that the state is locked, no other run is writing there.
+            mirror.discard(mirror.scratch)
         return store
 
     def check(self, watcher: Watcher) -> Report:
@@ -11033,20 +10707,20 @@ def finish_mirror(
 ) -> None:
     """Put in place the files that proved sound. What a stopped run staged waits for the next."""
     if shortfall and shortfall.cause == "login":
-        mirror.discard_staged()
+        mirror.discard(mirror.staging)
         return
-    if crawl.stopped and crawl.setup.options.has_session and not crawl.is_signed_in:
+    if crawl.stopped and crawl.options.has_session and not crawl.is_signed_in:
         return
-    sizes = {chain.end: chain.response.saved for chain in sound_chains(crawl)}
+    sizes = {chain.end: chain.response.saved for chain in crawl.sound_chains()}
     mirror.commit({url: size for url, size in sizes.items() if size is not None})
     if not crawl.stopped:
-        mirror.discard_staged()
+        mirror.discard(mirror.staging)
     if mirror.converts and may_convert:
         chains = {url: visit.chain for url, visit in crawl.visits.items() if is_web(url)}
         ends = {
             url: f"{chain.end}#{chain.fragment}" if chain.fragment else chain.end
             for url, chain in chains.items()
-            if chain and is_web(chain.end)
+            if is_web(chain.end)
         }
         Converter(mirror, ends, web_linker(crawl.setup)).run(is_complete=not shortfall)
 

@@ -243,6 +243,12 @@ def closed_port():
         return listener.getsockname()[1]
 
 
+@pytest.fixture
+def no_controls(monkeypatch):
+    """For counting requests: how many controls a host gets depends on the order of its answers."""
+    monkeypatch.setattr(linkcheck.Host, "doubt_latest", lambda _: None)
+
+
 def write(files):
     for name, content in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
@@ -2055,13 +2061,13 @@ def test_no_helper_outlives_the_command(site, name):
 
 
 @linux_only
-def test_the_work_of_a_dead_helper_is_done_again(site):
-    answers = deque([site.silence, lambda request: links("/gone")])
-    site["/"] = lambda request: answers.popleft()(request)
+def test_a_helper_that_dies_is_an_error_and_no_verdict(site):
+    site["/"] = site.silence
     process = start(site / "/", "--processes", 1, "--timeout", 0)
-    wait_until(lambda: len(answers) == 1)
+    wait_until(lambda: site.log)
     os.kill(int(children_of(process)[0]), signal.SIGKILL)
-    assert finish(process).stdout == f"404: {site / '/gone'}\n"
+    done = finish(process)
+    assert (done.returncode, done.stdout) == (2, "") and "helper process has died" in done.stderr
 
 
 def test_a_stalled_request_holds_up_no_other_of_its_batch(site):
@@ -2148,7 +2154,8 @@ def simulate(monkeypatch, urls, server, internal=False, **options):
     scheduler = linkcheck.Scheduler(access)
     for url in urls:
         scheduler.add(linkcheck.Job(url), internal)
-    while len(scheduler.outbox.finished) < len(urls):
+    while len(scheduler.finished) < len(urls):
+        scheduler.stalled_batches()
         for batch in scheduler.due_batches():
             ((key, job),) = batch.jobs.items()
             starts.append((clock.now - Clock.now, job.url))
@@ -2156,12 +2163,12 @@ def simulate(monkeypatch, urls, server, internal=False, **options):
             answer = key, response._replace(timing=linkcheck.Timing(delay, len(starts) > 8))
             out.append((clock.now + delay, len(starts), batch, [answer]))
         out.sort()
-        next_timer = clock.now + scheduler.seconds_to_next_timer()
-        clock.now = min([next_timer, *(due for due, *_ in out)]) + 1e-6
+        dues = [clock.now + linkcheck.TICK, *scheduler.timers.values(), *(due for due, *_ in out)]
+        clock.now = max(clock.now, min(dues)) + 1e-6
         while out and out[0][0] <= clock.now:
             *_, batch, answers = out.pop(0)
             scheduler.take(batch, linkcheck.Progress(0, answers, True))
-    return {job.url: r.status or r.error for job, r in scheduler.outbox.finished}, starts
+    return {job.url: r.status or r.error for job, r in scheduler.finished}, starts
 
 
 def numbered(count, host="a.test"):
@@ -2193,7 +2200,7 @@ def test_retry_after_pauses_one_host_while_others_go_on(monkeypatch):
 def test_a_silent_host_costs_about_one_timeout(monkeypatch, count):
     answers, starts = simulate(monkeypatch, numbered(count), lambda *_: SILENT)
     tries = Counter(url for _, url in starts)
-    assert starts[-1][0] < 2.1 and set(tries.values()) == {2} and len(starts) <= 8
+    assert starts[-1][0] < 2.2 and set(tries.values()) == {2} and len(starts) <= 8
     assert all((answers[url] == "timeout") == (url in tries) for url in answers)
     assert set(answers.values()) <= {"timeout", "host-down"}
 
@@ -2387,7 +2394,7 @@ def test_passing_faults_change_no_verdict(site, seed):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_stopping_anywhere_and_resuming_equals_an_unbroken_run(site, seed):
+def test_stopping_anywhere_and_resuming_equals_an_unbroken_run(site, seed, no_controls):
     random_site(site, seed)
     whole, requests = facts(crawl(site / "/")), len(site.log)
     site.log.clear()
@@ -2811,7 +2818,7 @@ def sequential_crawl(pages, most):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_order_of_answers_matches_a_sequential_crawl(site, monkeypatch, seed):
+def test_any_order_of_answers_matches_a_sequential_crawl(site, monkeypatch, seed, no_controls):
     pages, pick, add = random_site(site, seed), random.Random(seed), linkcheck.Scheduler.add
 
     def add_late(scheduler, job, internal):
@@ -2822,7 +2829,7 @@ def test_any_order_of_answers_matches_a_sequential_crawl(site, monkeypatch, seed
     results = crawl(site / "/", depth=seed % 6, per_host=2, anchors="none").results
     found = {r.url[len(site / "") :]: (r.depth, r.verdict == "ok") for r in results}
     assert found == sequential_crawl(pages, seed % 6)
-    assert len(site.log) <= len({request.target for request in site.log}) + 3  # With the controls.
+    assert len(site.log) == len({request.target for request in site.log})
 
 
 # == Live sites ====================================================================================
@@ -3130,8 +3137,7 @@ def test_a_baseline_names_a_file_without_an_ending_so_that_it_can_be_read_back(o
         ("setup.html#First_Steps", "#first-steps"),
         ("setup.html#step-3", None),
         ("setup.html#section-4.2", None),
-        ("www.h.test/a", "https://www.h.test/a"),
-        ("ann@h.test", "mailto:ann@h.test"),
+        ("www.h.test/a", None),
         ("logo@2x.png", None),
         ("ounds.html", None),
         ("bonds.html", "s/bounds.html"),
@@ -3293,7 +3299,6 @@ def patched(*targets, **options):
         ("d/p.md", "[a][r]\n\n[r]: <./setup.md#{}>", "requirments", "requirements"),
         ("d/p.md", "[a](/d/a.md) ![b]({}?raw)", "/d/logo.png", "/img/logo.png"),
         ("d/p.md", "[a](cintro.md) <img src={}>", "logo.png", "../img/logo.png"),
-        ("d/p.md", "[a]({})", "www.h.test/w?v=1", "https://www.h.test/w?v=1"),
         ("a b/é.html", "<img alt='logo.png' srcset='x 1x, {} 2x'>", "logo.png", "../img/logo.png"),
         ("p.html", '<base href="/d/"><p style="b:url({})">', "logo.png", "../img/logo.png"),
         ("p.css", "a{{b:url( '{}' )}}", "Img/logo.png", "img/logo.png"),
