@@ -28,6 +28,7 @@ import socketserver
 import sqlite3
 import ssl
 import subprocess
+import symtable
 import sys
 import threading
 import time
@@ -395,17 +396,39 @@ def test_the_readme_lists_exactly_the_options_of_help():
     assert set(flags.findall(cells)) == set(flags.findall(in_help))
 
 
+def sections():
+    parts = re.split(r"(?m)^# == (.+?) =+$", SCRIPT.read_text(encoding="utf-8"))
+    return dict(zip(parts[1::2], parts[2::2]))
+
+
+def globals_used(scope):
+    """The names that a scope and those inside it read without binding them."""
+    used = {s.get_name() for s in scope.get_symbols() if s.is_referenced() and s.is_global()}
+    return used.union(*map(globals_used, scope.get_children()))
+
+
 def test_the_docstring_maps_the_sections_and_each_uses_only_those_above_it():
-    source = SCRIPT.read_text(encoding="utf-8")
-    titles, bodies = (re.split(r"(?m)^# == (.+?) =+$", source)[n::2] for n in (1, 2))
-    assert re.findall(r"(?m)^    ([A-Z][-\w ]*?)  +\w", linkcheck.__doc__) == titles
+    assert re.findall(r"(?m)^    ([A-Z][-\w ]*?)  +\w", linkcheck.__doc__) == list(sections())
     later = set()
-    for title, body in zip(reversed(titles), reversed(bodies)):
-        used = {node.id for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Name)}
-        local = {n.arg for n in ast.walk(ast.parse(body)) if isinstance(n, ast.arg)}
-        local |= set(re.findall(r"(\w+)(?:, \w+)*(?::.*?)? :?= ", body))
-        assert (title, used & later - local) == (title, set())
-        later |= set(re.findall(r"(?m)^(?:def |class |(?=[A-Z_]+ = ))(\w+)", body))
+    for title, body in reversed(sections().items()):
+        scope = symtable.symtable(body, title, "exec")
+        assert (title, globals_used(scope) & later) == (title, set())
+        later |= {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_assigned()}
+
+
+def test_what_follows_the_crawl_has_its_data_and_none_of_its_machinery():
+    bodies, machinery = sections(), {"crawler", "navigator", "answers", "scheduler"}
+    titles = list(bodies)
+    assert "\nclass Crawler" in bodies["Crawl"]
+    for title in set(titles[titles.index("Crawl") + 1 :]) - {"Runs"}:  # Which starts the crawl.
+        nodes = ast.walk(ast.parse(bodies[title]))
+        reached = {node.attr for node in nodes if isinstance(node, ast.Attribute)} & machinery
+        named = globals_used(symtable.symtable(bodies[title], title, "exec"))
+        assert (title, reached, named & {name.title() for name in machinery}) == (
+            title,
+            set(),
+            set(),
+        )
 
 
 # == URLs and targets ==============================================================================
@@ -528,6 +551,14 @@ def test_a_site_that_is_all_held_back_is_incomplete_and_says_what_to_paste(site)
     done = run(site / "/", "-r", "--cookies", cookie_file(), *option)
     assert (done.returncode, done.stdout) == (1, f"404: {site / '/gone'}\n")
     assert not any("close" in r.target or "logout" in r.target for r in site.log)
+
+
+def test_an_unknown_query_is_held_back_until_a_pattern_vouches_for_it(site):
+    view, flush = "/db?table=users&id=1", "/db?table=users&flush_privileges=1"
+    site["/"], site["/hop"] = links("/logout", view, flush, "/hop"), redirect(flush)
+    reports = [crawl(site / "/", cookies=cookie_file(), safe=safe) for safe in ([], r"&id=\d+$")]
+    assert [report.pages[site / view].reason for report in reports] == ["action", "status"]
+    assert (site.hits(view), site.hits(flush)) == (1, 0)
 
 
 def test_a_start_url_vouches_for_its_shape_and_no_other(site):
@@ -874,6 +905,21 @@ def test_a_sitemap_may_be_a_list_of_urls(site):
     assert (result.url, result.sources[0][:2]) == (site / "/gone", (site / "/m.txt", 3))
 
 
+@pytest.mark.parametrize(("name", "pack"), [("map.xml", bytes), ("map.xml.gz", gzip.compress)])
+def test_a_sitemap_may_be_a_file(site, name, pack):
+    write({name: pack(sitemap("urlset", site / "/", site / "/gone"))})
+    site["/"] = "ok"
+    (result,) = check(name).problems
+    assert (result.url, result.sources[0][:2]) == (site / "/gone", (name, 4))
+
+
+def test_the_sitemap_of_a_directory_is_checked_on_disk(other):
+    listed = other / "/", other / "/gone.html"
+    write({"s/sitemap.xml": sitemap("urlset", *listed), "s/index.html": ""})
+    report = check("s", sitemap=True, site_url=other / "/")
+    assert (broken(report), other.log) == (["s/gone.html"], [])
+
+
 def test_a_sitemap_may_be_larger_than_a_page(site):
     text = sitemap("urlset", site / "/gone").replace(b"<url>", b" " * 2**25 + b"<url>")
     site["/m.xml.gz"] = reply(200, gzip.compress(text, 1), "application/gzip")
@@ -935,6 +981,8 @@ def test_a_crawl_delay_belongs_to_the_agents_above_it():
 
 # == Pages =========================================================================================
 
+HTTP_EQUIV = '<meta http-equiv="Content-Type" content="text/html; charset=koi8-r">'
+
 
 @pytest.mark.parametrize(
     ("body", "kind", "target"),
@@ -946,6 +994,8 @@ def test_a_crawl_delay_belongs_to_the_agents_above_it():
         (("<meta charset='koi8-r'/>" + links("/ж")).encode("koi8-r"), "text/html", "/%D0%B6"),
         (("<!-- <meta charset=koi8-r> -->" + links("/ж")).encode(), "text/html", "/%D0%B6"),
         (("<meta charset=utf-16>" + links("/ж")).encode(), "text/html; charset=hex", "/%D0%B6"),
+        ((HTTP_EQUIV + links("/ж")).encode("koi8-r"), "text/html", "/%D0%B6"),
+        ((HTTP_EQUIV + links("/ж")).encode(), "text/html; charset=utf-8", "/%D0%B6"),
         (links("/café").encode("cp1252"), "text/html", "/caf%C3%A9"),
         (links("/ж").encode("koi8-r"), "text/html; charset=koi8", "/%D0%B6"),
         (links("/ж").encode("iso8859-5"), "text/html; charset=iso88595", "/%D0%B6"),
@@ -1873,6 +1923,7 @@ def test_a_login_that_does_not_hold_changes_no_record(site, for_strangers, sign)
         "<form action=/logout>",
         "<a href=/users/sign_out data-method=delete>",
         "<a href=#>Log out</a>",
+        "<input type=submit value='Log out'>",
         "<a href=javascript:void(0)>Log out</a>",
         "<a href=/task:login.logout/logout-nonce:ab12>Log out</a>",
         "<a href=/support/logout?next=/>",
@@ -1975,6 +2026,117 @@ def test_a_failed_sign_in_is_an_incomplete_run_that_leaves_no_history(site, mail
     report = check(site / "/", **{**login, "password": "wrong"}, **options)
     assert report.exit_status == 2 and "check the name and the password" in report.shortfall
     assert len(mail.messages) == 1 and check(site / "/", **login, **options).fixed == []
+
+
+@pytest.mark.parametrize(
+    ("target", "answer", "cause"),
+    [
+        ("/login", reply(404), "gave 404"),
+        ("/login", reply(401), "leave out --login"),
+        ("/login", [], "gave connect"),
+        ("/login", "<div id=app></div><script>draw()</script>", "no form"),
+        ("/login", "<form><input name=who><input type=password name=pw></form>", "no form"),
+        ("/session", reply(403), "check the name and the password"),
+        ("/session", redirect("/", 303), "check the name and the password"),
+    ],
+)
+def test_a_failed_sign_in_is_reported_with_its_cause(site, target, answer, cause):
+    login = serve_login_form(site)
+    site[target] = answer
+    report = crawl(site / "/", output="r.json", **login)
+    assert report.exit_status == 2 and cause in report.shortfall
+    assert json.loads(Path("r.json").read_text())["incomplete"] == report.shortfall
+    assert site.hits("/session") == (target == "/session")
+    assert not any("s3cret" in request.target for request in site.log)
+
+
+def test_signing_in_obeys_the_time_limit(site):
+    login = serve_login_form(site)
+    site["/login"] = site.silence
+    assert "--max-time" in check(site / "/", max_time=0.2, timeout=0, **login).shortfall
+
+
+def test_a_login_without_a_password_sends_nothing(site):
+    with pytest.raises(UsageError, match="password"):
+        check(site / "/", login=site / "/login", username="ann")
+    assert site.log == []
+
+
+def test_the_start_page_tells_whether_signing_in_worked(site):
+    login = serve_login_form(site)
+    cookies = ["Set-Cookie: sid=good; Path=/", "Set-Cookie: sid=; Path=/session; Max-Age=0"]
+    site["/session"] = reply(403, headers=cookies)
+    report = crawl(site / "/", **login)
+    assert (broken(report), report.complete) == ([site / "/gone"], True)
+
+
+FIELDS = "<input name=u><input type=password name=p>"
+FORM = f"<form method=post>{FIELDS}"
+
+
+def posted(site, markup, kind="text/html; charset=utf-8"):
+    """Sign in through a form, and return the request that sent it."""
+    welcome = redirect("/", 303, ["Set-Cookie: sid=good; Path=/"])
+    site.fallback = lambda r: welcome if r.method == "POST" else reply(200, markup, kind)
+    site["/"] = lambda request: links("/logout") if is_member(request) else reply(401)
+    assert check(site / "/", login=site / "/in/form?x=1", username="ann", password="ä").is_ok
+    (request,) = [request for request in site.log if request.method == "POST"]
+    return request
+
+
+@pytest.mark.parametrize(
+    ("markup", "body"),
+    [
+        (FORM + "<select name=s><option>a<option value=b selected>c</select>", "{}&s=b"),
+        (FORM + "<select name=s><option disabled>a<option> b </select>", "{}&s=b"),
+        (FORM + "<textarea name=t>\na\n&lt;</textarea>", "{}&t=a%0D%0A%3C"),
+        (FORM + "<input type=radio name=r value=a><input type=radio name=r checked>", "{}&r=on"),
+        (
+            FORM + "<input name=d disabled><input type=reset name=r><input type=date name=e>",
+            "{}&e=",
+        ),
+        (FORM + "<input type=image name=i><input type=submit name=s>", "{}&i.x=0&i.y=0"),
+        (FORM + "<input name=no form=other></form><input name=outside>", "{}"),
+        ("<form method=post id=f></form>" + FIELDS.replace(">", " form=f>"), "{}"),
+        (FORM.replace("name=u", "type=email name=u"), "{}"),
+        (f"{FORM}<input type=password name=again></form>{FORM}", "{}"),
+        (f"<table><form method=post><tr><td>{FIELDS}</table></form>", "{}"),
+    ],
+)
+def test_a_form_sends_the_fields_that_a_browser_would(site, markup, body):
+    assert posted(site, markup).body.decode() == body.format("u=ann&p=%C3%A4")
+
+
+@pytest.mark.parametrize(
+    ("markup", "target"),
+    [
+        ("<base href=/b/>" + FORM, "/in/form?x=1"),
+        (f"<base href=/b/><form method=post action=go#top>{FIELDS}", "/b/go"),
+        (f"<form action=no>{FIELDS}<button formmethod=post formaction=go>", "/in/go"),
+    ],
+)
+def test_a_form_goes_where_a_browser_would_send_it(site, markup, target):
+    assert posted(site, markup).target == target
+
+
+@pytest.mark.parametrize(
+    ("attribute", "charset"), [("", "latin1"), ("accept-charset=latin1", "utf-8")]
+)
+def test_a_form_is_sent_in_its_charset(site, attribute, charset):
+    request = posted(
+        site, f"<form method=post {attribute}>{FIELDS}", f"text/html;charset={charset}"
+    )
+    assert request.body == b"u=ann&p=%E4"
+
+
+def test_a_form_may_be_multipart(site):
+    request = posted(site, f"<form method=post enctype=multipart/form-data>{FIELDS}")
+    head = f"Content-Type: {request.headers['content-type']}\r\n\r\n".encode()
+    sent = {
+        part.get_param("name", header="content-disposition"): part.get_payload(decode=True)
+        for part in email.message_from_bytes(head + request.body).get_payload()
+    }
+    assert sent == {"u": b"ann", "p": "ä".encode()}
 
 
 def test_a_resumed_run_does_not_replay_what_a_lost_login_was_told(site):
@@ -2564,6 +2726,79 @@ def test_a_state_file_of_format_1_opens_whole(other, monkeypatch):
     assert result.sources == [("http://h.test/", 1, 1, "a", "link", None)]
 
 
+# What 2.0 wrote while it mirrored the site of `as_release_2_left_it`, with the times made recent.
+FORMAT_2 = r"""
+PRAGMA application_id = 1282304835; PRAGMA user_version = 2;
+CREATE TABLE facts (key TEXT PRIMARY KEY, asked TEXT, run INTEGER, checked REAL, response TEXT);
+INSERT INTO facts VALUES('http://h.test/','51ecde8f0da658bc',1,strftime('%s'),'{"status": 200,
+    "location": null, "covers": 3, "condition": ["If-None-Match", "\"4147141494\""], "saved": 94}');
+INSERT INTO facts VALUES('http://h.test/gone','51ecde8f0da658bc',1,strftime('%s'),'{"status": 404,
+    "location": null, "covers": 3, "condition": null, "saved": null}');
+INSERT INTO facts VALUES('http://far.test/','51ecde8f0da658bc',1,strftime('%s'),'{"status": 200,
+    "location": null, "covers": 0, "condition": null, "saved": null}');
+INSERT INTO facts VALUES('http://h.test/d/index.html','51ecde8f0da658bc',1,strftime('%s'),
+    '{"status": 200, "location": null, "covers": 3, "condition": ["If-None-Match",
+    "\"869321424\""], "saved": 3}');
+CREATE TABLE pages (key TEXT PRIMARY KEY, links TEXT, places BLOB, markup BLOB, rest TEXT);
+INSERT INTO pages VALUES('http://h.test/','http://h.test/gone
+http://h.test/d/index.html
+http://far.test/',X'010000000200000003000000010000000100000001000000',
+    X'6100610061000000006C696E6B006C696E6B006C696E6B','{"kind": "html", "anchors": [],
+    "sheets": [], "padded": [], "assets": [], "refresh": null, "title": "", "traits": [],
+    "fingerprints": ["431fd529a4f855d2", "431fd529a4f855d2", "431fd529a4f855d2"], "text": ""}');
+INSERT INTO pages VALUES('http://h.test/d/index.html','',X'',X'','{"kind": "html", "anchors": [],
+    "sheets": [], "padded": [], "assets": [], "refresh": null, "title": "", "traits": [],
+    "fingerprints": [], "text": ""}');
+CREATE TABLE problems (targets TEXT, url TEXT, link TEXT, verdict TEXT, since TEXT, seen REAL,
+    reach TEXT, pages TEXT, PRIMARY KEY (targets, url));
+INSERT INTO problems VALUES('f01cc3c8a31c8a82','http://h.test/gone','http://h.test/gone','broken',
+    '2027-01-04T20:05:05Z',strftime('%s'),'7b49d57b8835216a','http://h.test/');
+CREATE TABLE runs (id INTEGER PRIMARY KEY AUTOINCREMENT, targets TEXT, started REAL,
+    total INTEGER, broken INTEGER, unverified INTEGER, signed_in INTEGER);
+INSERT INTO runs VALUES(1,'f01cc3c8a31c8a82',strftime('%s'),4,1,0,0);
+CREATE TABLE salt (value BLOB);
+INSERT INTO salt VALUES(X'59FF9EACB4DEB213CDB473E865A120E7');
+"""
+PAGE_OF_RELEASE_2 = links("/gone", "/d/index.html", "http://far.test/")
+
+
+@pytest.fixture
+def as_release_2_left_it(other, monkeypatch):
+    """A mirror with its state, a baseline, and the proxy that serves their unchanged site."""
+    write({"m/h.test/index.html": PAGE_OF_RELEASE_2, "m/h.test/d/index~a605e5cf576e.html": "old"})
+    heading = "# Known link problems, as PAGE LINK. Delete a line to have it fail again."
+    write({"known.txt": f"{heading}\n\n/ /gone\n", "m/.linkcheck/state.db": ""})
+    with contextlib.closing(sqlite3.connect("m/.linkcheck/state.db")) as database:
+        database.executescript(FORMAT_2)
+    monkeypatch.setenv("http_proxy", other / "")
+    other["http://h.test/"] = tagged(PAGE_OF_RELEASE_2)
+    other["http://h.test/d/index.html"] = tagged("old")
+    return other
+
+
+@pytest.mark.parametrize("options", [{"state": "m/.linkcheck/state.db"}, {"mirror": "m"}])
+def test_a_state_file_of_format_2_keeps_its_history_and_its_cache(as_release_2_left_it, options):
+    report = crawl("http://h.test/", **options)
+    (result,) = report.problems
+    assert (result.url, result.new) == ("http://h.test/gone", False)
+    assert (result.since, [run.broken for run in report.trend]) == ("2027-01-04T20:05:05Z", [1, 1])
+    assert result.sources == [("http://h.test/", 1, 1, "a", "link", None)]
+    fetched = {r.target for r in as_release_2_left_it.log if "if-none-match" not in r.headers}
+    assert fetched <= {"http://h.test/", "http://h.test/gone"}  # A problem's page is read again.
+
+
+def test_a_mirror_of_release_2_loses_no_file_and_gains_plain_names(as_release_2_left_it):
+    check("http://h.test/", mirror="m")
+    names = "index.html", "d/index.html", "d/index~a605e5cf576e.html"
+    texts = [Path("m/h.test", name).read_text() for name in names]
+    assert texts == [PAGE_OF_RELEASE_2, "old", "old"]
+
+
+def test_a_baseline_of_release_2_still_excuses(as_release_2_left_it):
+    report = check("http://h.test/", baseline="known.txt", external="ignore")
+    assert report.is_ok and report.pages["http://h.test/gone"].reason == "baseline"
+
+
 def test_history_tells_new_from_old_and_fixed(site):
     site["/"] = links("/stays", "/mended", "/removed", "#mended")
     first = check(site / "/", state="s.db")
@@ -2935,6 +3170,22 @@ def test_a_nofollow_page_spawns_no_queries_unless_the_start_is_marked_too(site, 
 
 
 @pytest.mark.parametrize(
+    ("values", "reason"),
+    [
+        (["noindex, NoFollow"], "nofollow"),
+        (["none"], "nofollow"),
+        (["nofollow", "noarchive"], "nofollow"),
+        (["noindex"], "status"),
+        (["googlebot: nofollow"], "status"),
+    ],
+)
+def test_a_header_may_mark_a_page_nofollow(site, values, reason):
+    headers = [f"X-Robots-Tag: {value}" for value in values]
+    site["/"], site["/a"] = links("/a"), reply(200, links("/a?1"), headers=headers)
+    assert crawl(site / "/").pages[site / "/a?1"].reason == reason
+
+
+@pytest.mark.parametrize(
     ("fallback", "verdict"),
     [
         (lambda r: titled("Not found") + f"No {r.target} at {time.time_ns()}", "broken"),
@@ -3266,6 +3517,46 @@ def test_the_review_page_leads_with_news_explains_and_has_the_counts_of_the_summ
     assert check("r.html", external="ignore").is_ok  # Every tile and bar has its section.
 
 
+@pytest.fixture
+def with_lists(site):
+    """The options of a run that will find /mended fixed, and /lonely an orphan."""
+    site["/"], site["/lonely"] = links("/mended"), "ok"
+    site["/sitemap.xml"] = reply(200, sitemap("urlset", site / "/", site / "/lonely"), "text/xml")
+    options = {"sitemap": True, "state": "s.db"}
+    check(site / "/", **options)
+    site["/mended"] = "ok"
+    return options
+
+
+@pytest.mark.parametrize(
+    ("name", "fixed", "orphan"),
+    [
+        ("lines", "fixed: {}\n", "orphan: {}\n"),
+        ("plain", r"Fixed.*\s+{}\n", r"Orphan pages.*\s+{}\n"),
+        ("markdown", r"Fixed.*\s+- \W?{}", r"Orphan pages.*\s+- \W?{}"),
+        ("github", "::notice title=Fixed::{}\n", "::notice title=Orphan pages::{}\n"),
+        ("json", r'"fixed": \["{}"\]', r'"orphans": \["{}"\]'),
+        ("html", '"fixed"><a [^>]*href="{}"', '"orphan"><a [^>]*href="{}"'),
+    ],
+)
+def test_fixed_links_and_orphans_are_listed(site, with_lists, name, fixed, orphan):
+    done = run(site / "/", "--sitemap", "--state", with_lists["state"], "-f", name)
+    text = done.stderr if name == "lines" else done.stdout
+    assert re.search(fixed.format(site / "/mended"), text)
+    assert re.search(orphan.format(site / "/lonely"), text)
+
+
+def test_csv_has_a_row_for_a_fixed_link(site, with_lists):
+    rows = csv.DictReader(io.StringIO(rendered(site / "/", format="csv", **with_lists)))
+    assert (site / "/mended", "fixed") in [(row["url"], row["verdict"]) for row in rows]
+
+
+def test_junit_counts_fixed_links_and_orphans_and_does_not_fail(site, with_lists):
+    suite = ElementTree.fromstring(rendered(site / "/", format="junit", **with_lists).encode())[0]
+    assert suite.get("failures") == "0"
+    assert re.search("1 page in the sitemap.* 1 fixed", suite.findtext("system-out"))
+
+
 def test_every_reason_is_explained():
     assert set(linkcheck.REASONS) <= set(linkcheck.EXPLANATIONS)
 
@@ -3349,6 +3640,11 @@ def test_among_a_generators_sources_a_patch_writes_only_what_the_generator_will_
 class MailHandler(socketserver.StreamRequestHandler):
     rbufsize = 0
 
+    def setup(self):
+        if self.server.begins_with_tls:
+            self.request = self.server.tls.wrap_socket(self.request, server_side=True)
+        super().setup()
+
     def handle(self):
         self.wfile.write(b"220 ready\r\n")
         while line := self.rfile.readline():
@@ -3378,7 +3674,7 @@ class MailHandler(socketserver.StreamRequestHandler):
 @pytest.fixture
 def mail():
     with Server(MailHandler) as server:
-        server.commands, server.messages = [], []
+        server.commands, server.messages, server.begins_with_tls = [], [], False
         server.options = {"address": "a@x.test, b@x.test", "smtp": "127.0.0.1", "port": server.port}
         yield server
 
@@ -3407,13 +3703,27 @@ def test_mail_leads_with_the_news_attaches_the_page_and_is_silent(site, mail, cl
     assert "/stays" in attachment.get_content() and "skipped@" not in attachment.get_content()
 
 
-def test_the_mail_login_goes_only_over_verified_tls(site, mail, tls, certificate):
+@pytest.mark.parametrize("is_port_465", [False, True])
+def test_the_mail_login_goes_only_over_verified_tls(
+    site, mail, tls, certificate, monkeypatch, is_port_465
+):
+    assert linkcheck.IMPLICIT_TLS_PORT == 465
+    if is_port_465:  # Only root may listen there, so our port takes its place.
+        monkeypatch.setattr(linkcheck, "IMPLICIT_TLS_PORT", mail.port)
+        mail.begins_with_tls = True
     mail.tls, login = tls, {"tls": True, "smtp_username": "ann", "smtp_password": "pw"}
     with pytest.raises(UsageError, match="CERTIFICATE_VERIFY_FAILED"):
         check(site / "/", **login, **mail.options)
     assert not any(command.startswith("AUTH") for command in mail.commands)
     check(site / "/", ca_file=certificate, **login, **mail.options)
     assert len(mail.messages) == 1 and any(command.startswith("AUTH") for command in mail.commands)
+    assert ("STARTTLS" in mail.commands) != is_port_465
+
+
+def test_mail_lists_fixed_links_and_orphans(site, mail, with_lists):
+    check(site / "/", when="change", **with_lists, **mail.options)
+    words = " ".join(mail.messages[0].get_body(["plain"]).get_content().split())
+    assert words.startswith(f"Fixed (1) {site / '/mended'} Orphan pages (1) {site / '/lonely'}")
 
 
 def test_the_greeting_is_a_full_name_or_an_address(site, mail, monkeypatch):
@@ -3557,7 +3867,6 @@ def test_a_list_and_a_config_file_may_be_utf_16(site, monkeypatch):
         ["--depth"],
         ["-"],
         ["-D", "s3cret"],
-        [".", "-t", "anchor"],
         ["h.test", "-H", "a:s3cret@["],
         ["mailto:a@h.test"],
     ],
@@ -3566,6 +3875,22 @@ def test_a_bad_command_is_one_line_and_exit_2(arguments):
     done = run(*arguments)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert "s3cret" not in done.stderr
+
+
+def test_a_tag_that_holds_no_links_is_refused():
+    write({"a.html": links("gone")})
+    known, unknown = (run("a.html", "-t", tag) for tag in ("a", "anchor"))
+    assert (known.returncode, unknown.returncode, unknown.stdout) == (1, 2, "")
+    assert "--types: expected some of a, " in unknown.stderr
+
+
+def test_our_own_bug_exits_with_2_and_says_so(site):
+    program = "import linkcheck, zlib; zlib.decompressobj = None; linkcheck.command()"
+    site["/"] = reply(200, gzip.compress(links("/gone").encode()), headers=[GZIP])
+    command = [sys.executable, "-B", "-c", program, site / "/"]
+    done = subprocess.run(command, cwd=SCRIPT.parent, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "TypeError" in done.stderr and done.stderr.endswith("this is a bug in linkcheck\n")
 
 
 def test_output_files_and_when(site):
