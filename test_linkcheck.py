@@ -1158,6 +1158,59 @@ def test_a_directory_with_nothing_to_check_is_an_error():
         check("s")
 
 
+def test_one_oversized_file_is_one_unverified_result():
+    write({"d/a.md": "[x](b.md#z)", "d/b.md": "x" * 5000})
+    report = check("d", max_page_size="1k")
+    assert (problems(report), report.exit_status) == ({"d/b.md": "unverified too-large"}, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.html", links("%PUBLIC_URL%/a.ico", "<?= $x ?>", "${x}/a", "{% url 'a' %}", "gone")),
+        ("a.md", "[a]({{site.url}}/a) [b](${a}/b) [c](gone)"),
+        ("a.css", '@import "tailwindcss"; @import "@scope/name"; a{b:url(gone)}'),
+    ],
+)
+def test_placeholders_are_skipped_in_any_file(name, text):
+    write({name: text})
+    report = check(name)
+    assert list(problems(report)) == ["gone"]
+    assert {r.reason for r in report.results if r.verdict == "skipped"} == {"template"}
+
+
+IGNORE = "<!-- linkcheck: ignore -->"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "excused"),
+    [
+        ("a.md", f"[x](no) {IGNORE}\n[y](gone)", 1),
+        ("a.md", f"{IGNORE}\n[x](no) [y](neither)\n[z](gone)", 2),
+        ("a.md", f"`{IGNORE}` [x](gone)", 0),
+        ("a.md", f"```\n{IGNORE}\n```\n[x](gone)", 0),
+        ("a.html", f"{IGNORE}\r\n{links('no', 'gone')}", 1),
+        ("a.html", '<a data-linkcheck="ignore" href=no><a href=gone>', 1),
+        ("a.html", "<a data-linkcheck=ignore href=gone><a href=gone>", 0),
+    ],
+)
+def test_a_mark_excuses_its_own_line_or_tag_and_no_other(name, text, excused):
+    write({name: text})
+    report = check(name)
+    assert (broken(report), report.summary["skipped"]) == (["gone"], excused)
+
+
+def test_a_dead_example_address_is_unverified_in_a_file_only(site, other, closed_port, monkeypatch):
+    urls = ["http://api.example.com/v1", f"http://127.0.0.1:{closed_port}/"]
+    monkeypatch.setenv("http_proxy", other / "")  # Which answers 404 for any host.
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    site["/"] = links(*urls)
+    write({"a.html": links(*urls, "http://h.test/")})
+    examples = dict.fromkeys(urls, "unverified example")
+    assert problems(check("a.html")) == {**examples, "http://h.test/": "broken status"}
+    assert broken(check(site / "/")) == sorted(urls)
+
+
 def test_a_remote_page_cannot_reach_the_disk(site):
     write({"secret.html": links(site / "/leak"), "s/index.html": links(site / "/")})
     uri = Path("secret.html").resolve().as_uri()
@@ -1188,6 +1241,14 @@ def test_the_files_are_those_that_git_would_list_unless_a_build_is_named():
     write({"new.md": "[x](2.md)", "env/a.md": "[x](no.md)", "site/a.html": links("3.html")})
     assert broken(check(".")) == ["./.github/1.md", "./2.md"]
     assert broken(check("site")) == ["site/3.html"]
+
+
+def test_a_link_to_a_file_that_git_ignores_is_not_ok():
+    repository({".gitignore": "*.html\nvendor/\n", "a.md": "[x](vendor/v.md) [y](b.html)"})
+    write({"vendor/v.md": "[x](no.md)", "b.html": ""})
+    assert problems(check(".")) == dict.fromkeys(
+        ["./b.html", "./vendor/v.md"], "unverified git-ignored"
+    )
 
 
 def test_without_git_virtualenvs_are_passed_over():
@@ -1402,6 +1463,22 @@ def test_a_redirects_file_and_a_redirect_stub_are_followed():
     }
 
 
+@pytest.mark.parametrize(
+    ("rule", "reason", "moved_to"),
+    [
+        ("/old /new.html 301", None, "s/new.html"),
+        ("/old /new.html", None, None),
+        ("/old /gone.html 301", "status", None),
+        ("/old /.netlify/functions/old 200", "host-rule", None),
+        ("/old /new.html 302 Country=de", "host-rule", None),
+    ],
+)
+def test_a_redirects_rule_counts_for_no_more_than_it_says(rule, reason, moved_to):
+    write({"s/_redirects": rule, "s/index.html": links("/old"), "s/new.html": ""})
+    result = check("s").pages["s/old"]
+    assert (result.reason, result.moved_to) == (reason, moved_to)
+
+
 def test_a_page_that_refreshes_only_after_minutes_is_no_stub():
     write(
         {
@@ -1438,6 +1515,125 @@ def test_a_run_on_some_files_leaves_the_rest_of_a_baseline():
     assert "no longer" not in " ".join(check("d/a.md", baseline="known.txt").statistics())
     check("d/a.md", write_baseline="known.txt")
     assert check("d", baseline="known.txt").is_ok
+
+
+PAGES = "intro install usage limits faq tour api cli config deploy errors hooks".split()
+
+
+def manual(folder, address):
+    """Pages that all link to each other, by an address in which {} stands for a name."""
+    text = "## Setup\n" + "".join(f"[x]({address.format(name)})\n" for name in PAGES)
+    return {f"{folder}/{name}.md": text for name in PAGES}
+
+
+@pytest.mark.parametrize(
+    ("config", "folders"),
+    [
+        ("docs.json", {"guides": "/guides/{}"}),
+        ("no-config", {"guides": "/guides/{}"}),
+        ("hugo.toml", {"content/docs": "/docs/{}/"}),
+        (".obsidian/app.json", {"notes": "{}.md"}),
+    ],
+)
+def test_a_renamed_page_is_broken(config, folders):
+    repository({config: ""})
+    for folder, address in folders.items():
+        write(manual(folder, address))
+    assert problems(check(".")) == {}
+    first = next(iter(folders))
+    os.renames(f"{first}/faq.md", f"{first}/questions.md")
+    (url,) = broken(check("."))
+    assert "faq" in url
+
+
+@pytest.mark.parametrize(
+    ("files", "verdict"),
+    [
+        ({}, "broken status"),
+        ({"docs.json": '{"redirects": [{"source": "/docs/old"}]}'}, "unverified unbuilt"),
+        ({"docs/new.md": "---\naliases:\n- /docs/old\n---\n"}, None),
+    ],
+)
+def test_a_lost_route_is_broken_unless_the_tree_redirects_it(files, verdict):
+    repository({"docs.json": "", **manual("docs", "/docs/{}"), "a.md": "[x](/docs/old)", **files})
+    assert problems(check(".")).get("/docs/old") == verdict
+
+
+def test_a_translation_falls_back_on_the_original_and_its_own_pages_come_first():
+    page = "".join(f"[x]({name}.md#setup)\n" for name in PAGES)
+    repository({"mkdocs.yml": "", **manual("docs/en", "{}.md"), "docs/tr/index.md": page})
+    assert broken(check(".")) == []
+    write({"docs/tr/faq.md": "## Kurulum"})
+    assert broken(check(".")) == ["./docs/tr/faq.md#setup"]
+
+
+def test_a_vault_finds_its_notes_by_name_and_gets_no_patch():
+    page = "".join(f"[x]({name}) [y]({name}.md#Setup)\n" for name in PAGES)
+    repository({".obsidian/app.json": "", **manual("notes", "{}"), "daily/today.md": page})
+    assert (problems(check(".")), rendered(".", format="patch")) == ({}, "")
+
+
+@pytest.mark.parametrize(
+    ("heading", "slug", "verdict"),
+    [
+        ("What's new?", "what-s-new", None),
+        ("C++ & C#", "c-c", None),
+        ("Q & A", "q-and-a", None),
+        ("1. Intro", "_1-intro", None),
+        ("1. Intro", "intro", None),
+        ("Ünï", "uni", None),
+        ("Größe ändern", "groesse-aendern", "unverified unbuilt"),
+        ("Привет мир", "privet-mir", "unverified unbuilt"),
+        ("What's new?", "whats-old", "broken anchor"),
+    ],
+)
+def test_an_anchor_is_broken_only_if_no_slug_style_makes_it(heading, slug, verdict):
+    write({"mkdocs.yml": "", "docs/a.md": f"## {heading}\n[x](#{slug})"})
+    assert problems(check("docs")).get(f"docs/a.md#{slug}") == verdict
+
+
+def committed(files):
+    repository(files)
+    author = "-c", "user.name=Ann", "-c", "user.email=ann@h.test"
+    subprocess.run(["git", *author, "commit", "-qm", "Begin"], check=True)
+
+
+def test_since_checks_every_local_link_and_only_the_new_web_links(other):
+    old = f"[x](b.md) <{other / '/old'}>\n"
+    committed({"a.md": old, "b.md": ""})
+    assert check(".", since="HEAD").is_ok and other.log == []
+    os.remove("b.md")
+    write({"a.md": f"<{other / '/added'}>\n{old}", "new.md": f"<{other / '/untracked'}>"})
+    report = check(".", since="HEAD")
+    assert broken(report) == ["./b.md", other / "/added", other / "/untracked"]
+    assert (report.pages[other / "/old"].reason, other.hits("/old")) == ("unchanged", 0)
+    with pytest.raises(UsageError, match="--since"):
+        check(".", since="no-such-commit")
+
+
+@pytest.mark.parametrize(
+    ("name", "page"),
+    [
+        ("a b.md", "[x]({})\r\n"),
+        ("é.md", "a\fb\u2028c\n[x]({})\n"),
+        ("a.md", "[x][r]\n\n[r]: {}\n"),
+        ("a.md", "[long\ntext]({})\n"),
+        ("a.html", '<a\n class=x\n href="{}">x</a>'),
+        ("a.ipynb", '{{"cells": [{{"cell_type": "markdown", "source": [\n"a\\n",\n"<{}>"\n]}}]}}'),
+    ],
+)
+def test_since_sees_a_changed_address_wherever_it_stands(other, name, page):
+    committed({name: page.format(other / "/old")})
+    write({name: page.format(other / "/new")})
+    assert broken(check(".", since="HEAD")) == [other / "/new"]
+
+
+def test_what_since_passes_over_is_not_fixed_and_stays_in_the_baseline(other):
+    committed({"a.md": f"<{other / '/gone'}>"})
+    options = {"state": "s.db", "write_baseline": "known.txt"}
+    check(".", **options)
+    assert check(".", since="HEAD", **options).fixed == []
+    assert other / "/gone" in Path("known.txt").read_text()
 
 
 # == Writing and the mirror ========================================================================
@@ -1517,6 +1713,17 @@ def test_an_archive_is_saved_as_it_is_and_an_empty_answer_replaces_nothing(site)
     for exit_status in 0, 2:
         assert check(site / "/a.tar.gz", mirror="m", max_page_size=9).exit_status == exit_status
         assert mirrored(site)["a.tar.gz"].read_bytes() == archive
+
+
+@pytest.mark.parametrize("with_folder", [False, True])
+def test_a_mirror_keeps_the_name_index_html_unless_the_folder_needs_it(site, with_folder):
+    site["/"] = links("/d/index.html", *["/d/"] * with_folder)
+    site["/d/index.html"], site["/d/"] = tagged("by name"), tagged("folder")
+    for _ in range(2):
+        check(site / "/", mirror="m")
+        saved = {name: p.read_text() for name, p in mirrored(site).items() if name != "index.html"}
+        assert saved.pop("d/index.html") == ("folder" if with_folder else "by name")
+        assert list(saved.values()) == ["by name"] * with_folder
 
 
 def test_a_mirror_that_cannot_be_written_is_no_broken_link(site):
@@ -1853,6 +2060,44 @@ def test_a_body_that_is_not_needed_is_not_waited_for(site):
     assert crawl(site / "/", timeout=5, retries=0).is_ok
 
 
+@pytest.mark.parametrize(
+    ("to_a_range", "status", "ranges"),
+    [
+        (reply(206, "x", "image/png", ["Content-Range: bytes 0-0/9"]), 200, ["bytes=0-0"]),
+        (reply(200, "the whole", "image/png"), 200, ["bytes=0-0"]),
+        (reply(404), 404, ["bytes=0-0"]),
+        (reply(416), 200, ["bytes=0-0", None]),
+        (reply(400), 200, ["bytes=0-0", None]),
+    ],
+    ids=["206", "ignored", "404", "416", "400"],
+)
+def test_one_byte_of_a_picture_is_asked_for(site, to_a_range, status, ranges):
+    site["/"], whole = "<img src=/a.png>", reply(200, "", "image/png")
+    site["/a.png"] = lambda request: to_a_range if "range" in request.headers else whole
+    assert check(site / "/").pages[site / "/a.png"].status == status
+    assert [r.headers.get("range") for r in site.log if r.target == "/a.png"] == ranges
+
+
+@pytest.mark.parametrize(("method", "status"), [("get", 206), ("get", 200), ("head", 200)])
+def test_a_page_with_the_name_of_a_picture_is_still_read(site, method, status):
+    page = links("/gone")
+    part = reply(206, page[0]) if status == 206 else page
+    site["/"] = links("/File:a.png")
+    site["/File:a.png"] = lambda request: part if "range" in request.headers else page
+    assert broken(crawl(site / "/", method=method)) == [site / "/gone"]
+
+
+def test_a_crawl_by_head_gets_only_what_it_must_read(site, other):
+    site["/"], site["/page"] = links("/page", "/a.png", other / "/far"), links("/gone")
+    site["/a.png"], other["/far"] = reply(200, "png", "image/png"), "ok"
+    assert broken(crawl(site / "/", method="head")) == [site / "/gone"]
+    assert sorted(r.target for r in site.log + other.log if r.method == "HEAD") == [
+        "/a.png",
+        "/far",
+    ]
+    assert site.hits("/a.png") == other.hits("/far") == 1
+
+
 def test_only_a_get_may_condemn(site, other):
     site["/"], other["/fine"] = links(other / "/fine", other / "/odd", other / "/gone"), "ok"
     other["/odd"] = lambda request: reply(405 if request.method == "HEAD" else 200)
@@ -2167,6 +2412,15 @@ def test_a_token_in_a_start_url_is_shown_nowhere(site, name):
     assert os.name != "posix" or os.stat("s").st_mode & 0o777 == 0o600
 
 
+@pytest.mark.parametrize("key", ["key", "code"])
+def test_a_secret_is_hidden_by_its_place_and_not_by_its_spelling(site, key):
+    site[f"/?{key}=products"] = links("/products/gone", f"/gone?{key}=products")
+    lines = run(site / f"/?{key}=products").stdout.splitlines()
+    assert sorted(lines) == [
+        f"404: {site / p}" for p in (f"/gone?{key}=REDACTED", "/products/gone")
+    ]
+
+
 # == Workers =======================================================================================
 
 
@@ -2289,6 +2543,49 @@ def test_requests_to_a_host_are_capped(site):
 
     site["/"], site.fallback = links(*range(6)), count
     assert check(site / "/", per_host=3).is_ok and max(most) == 3
+
+
+@pytest.mark.parametrize(
+    ("is_ours", "headers", "fewest", "most"),
+    [(True, [], 9, 16), (True, ["Age: 1"], 17, 64), (False, ["Age: 1"], 5, 8)],
+)
+def test_applications_and_other_sites_get_fewer_requests_at_once_than_our_files(
+    site, other, is_ours, headers, fewest, most
+):
+    server, inside, crowds = site if is_ours else other, [], []
+
+    def distant(request):
+        inside.append(request)
+        crowds.append(len(inside))
+        time.sleep(0.1)
+        inside.pop()
+        is_probe = "probe" in request.target
+        return reply(404) if is_probe else reply(200, titled(request.target), headers=headers)
+
+    start_page = links(*(server / f"/{n}" for n in range(5 * most)))
+    site["/"] = lambda request: distant(request) and reply(200, start_page, headers=headers)
+    site.catches_all, site.fallback, other.fallback = True, distant, distant
+    assert crawl(site / "/").is_ok and fewest <= max(crowds) <= most
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("overload", [reply(500), reply(403), []], ids=["500", "403", "reset"])
+def test_a_small_pool_that_we_overload_gives_no_false_alarm(site, size, overload):
+    pool, overloaded = threading.Semaphore(size), threading.Event()
+
+    def page(request):
+        if not pool.acquire(blocking=False):
+            overloaded.set()
+            return overload
+        overloaded.wait(PATIENCE)
+        time.sleep(0.002)
+        pool.release()
+        return titled(request.target)
+
+    site["/"], site["/bug"], site.fallback = links(*range(60), "/bug"), reply(500), page
+    report = crawl(site / "/")
+    assert (problems(report), report.complete) == ({site / "/bug": "broken status"}, True)
+    assert overloaded.is_set()
 
 
 @pytest.mark.parametrize(
@@ -2843,6 +3140,32 @@ def test_a_page_that_was_not_read_fixes_nothing_and_keeps_its_baseline(site):
     assert Path("known.txt").read_text().endswith("\n\n/admin/ /1\n/old /2\n")
 
 
+def test_a_known_dead_link_is_new_on_one_more_page_and_not_on_one_fewer(site):
+    site["/"], news = links("/a", "/gone"), []
+    for page in "ok", "ok", links("/gone"), links("/gone"), "ok":
+        site["/a"] = page
+        news += [result.new for result in crawl(site / "/", state="s.db").problems]
+    assert news == [True, False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_fixed"),
+    [
+        ({"/a": "The link has been removed"}, True),
+        ({"/gone": "ok"}, True),
+        ({"/gone": reply(429)}, False),
+        ({"/a": reply(403)}, False),
+        ({"/a": redirect("/login", 302), "/login": "ok"}, False),
+        ({"/": "The link to its page has been removed"}, False),
+    ],
+)
+def test_fixed_means_that_the_link_works_or_its_page_was_read_without_it(site, changes, is_fixed):
+    site["/"], site["/a"] = links("/a"), links("/gone")
+    crawl(site / "/", state="s.db")
+    site.routes.update(changes)
+    assert crawl(site / "/", state="s.db").fixed == [site / "/gone"] * is_fixed
+
+
 def test_a_link_in_doubt_that_dies_is_news(site, other):
     site["/"] = links(other / "/")
     other["/"] = in_turn(reply(403), reply(404), reply(403), reply(404))
@@ -2953,6 +3276,87 @@ def test_verdicts_at_home_and_abroad(site, other, answer, inside, outside):
     site.fallback = other.fallback = "ok"
     found = problems(check(site / "/", retries=0))
     assert (found.get(site / "/x"), found.get(other / "/x")) == (inside, outside)
+
+
+@pytest.mark.parametrize(
+    ("accept", "left"),
+    [
+        ("anchor", "connect refused status"),
+        ("connect, refused", "anchor status"),
+        ("400-499, Connect", "anchor"),
+    ],
+)
+def test_reasons_may_be_accepted_like_statuses(site, other, closed_port, accept, left):
+    site["/"] = links("#no", "/gone", other / "/", f"http://127.0.0.1:{closed_port}/")
+    other["/"] = reply(403)
+    reasons = [result.reason for result in check(site / "/", accept=accept).problems]
+    assert sorted(reasons) == left.split()
+
+
+@pytest.mark.parametrize(
+    ("path", "to", "verdict"),
+    [
+        ("/blog/post", "/", "unverified soft-404"),
+        ("/en/blog/post", "/en/", "unverified soft-404"),
+        ("/index.html", "/", None),
+        ("/blog/post", "/?p=1", None),
+        ("/blog/post", "/posts/1", None),
+    ],
+)
+def test_a_deep_link_that_falls_to_another_sites_home_is_unverified(site, other, path, to, verdict):
+    site["/"], other[path], other[to] = links(other / path), redirect(to), "ok"
+    assert problems(check(site / "/")).get(other / path) == verdict
+
+
+@pytest.mark.parametrize("mark", ["role=button", "onclick=go()", "data-remote=true"])
+def test_the_anchor_or_406_of_a_control_for_a_script_is_unverified(site, mark):
+    controls = "".join(
+        f"<a href={href} {mark}>Go</a>" for href in ("#tab", "/js", "/gone", "#both")
+    )
+    site["/"], site["/js"] = controls + links("#both"), reply(406)
+    assert problems(check(site / "/")) == {
+        site / "/#tab": "unverified script",
+        site / "/js": "unverified script",
+        site / "/gone": "broken status",
+        site / "/#both": "broken anchor",
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "verdict"), [("", "unverified script"), ("Some text. " * 30, "broken anchor")]
+)
+def test_an_anchor_on_a_page_that_a_script_draws_is_unverified(site, content, verdict):
+    site["/"], site["/a"] = links("/a#x"), f"<div id=app>{content}</div><script>draw()</script>"
+    assert problems(check(site / "/")) == {site / "/a#x": verdict}
+
+
+UPGRADE = "upgrade-insecure-requests"
+
+
+@pytest.mark.parametrize(
+    ("head", "headers", "blocked"),
+    [
+        ("", [], ["a.css", "a.js", "frame"]),
+        (f"<meta http-equiv=Content-Security-Policy content={UPGRADE}>", [], []),
+        ("", [f"Content-Security-Policy: default-src *; {UPGRADE}"], []),
+    ],
+)
+def test_what_browsers_block_on_an_https_page_is_broken(
+    secure, certificate, head, headers, blocked
+):
+    page = (
+        "<script src=@a.js></script><link rel=stylesheet href=@a.css><iframe src=@frame></iframe>"
+    )
+    page += "<img src=@a.png><a href=@page><link rel=canonical href=@page>"
+    secure["/"] = reply(200, head + page.replace("@", "http://h.test/"), headers=headers)
+    report = check(secure / "/", ca_file=certificate, external="ignore")
+    assert problems(report) == {f"http://h.test/{name}": "broken mixed-content" for name in blocked}
+
+
+def test_a_scheme_one_slip_from_http_is_a_bad_url(site):
+    slips = [f"{scheme}://h.test/" for scheme in ("htp", "htps", "httpss", "ttps", "htpts")]
+    site["/"] = links(*slips, "ftp://h.test/", "ssh://h.test/")
+    assert problems(check(site / "/")) == dict.fromkeys(slips, "broken bad-url")
 
 
 def test_a_site_behind_a_login_does_not_pass(site, other):
@@ -3124,6 +3528,68 @@ def test_an_endless_site_ends_complete(site, endless):
     assert {r.reason for r in report.results} == {None, "status", "variant"}
 
 
+def test_an_endless_calendar_is_one_result_and_a_pager_beside_it_is_read_in_full(site):
+    site["/"], site.fallback = links("/x?month=0", "/b?page=0"), calendar_with_an_id
+    site["/gone"], site["/b?page=30"] = "ok", reply(404)
+    for n in range(30):
+        site[f"/b?page={n}"] = titled("Thread", f"/b?page={n + 1}") + word(n)
+    report = crawl(site / "/", max_variants=5)
+    assert problems(report) == {
+        site / "/b?page=30": "broken status",
+        site / "/x?*": "unverified variant",
+    }
+    assert report.pages[site / "/x?*"].detail == "1 more address not requested"
+    levels = "broken", "unverified"
+    runs = [crawl(site / "/x?month=0", max_variants=5, fail_on=level) for level in levels]
+    assert [each.exit_status for each in runs] == [0, 1]
+
+
+OUTAGES = {
+    "503": reply(503),
+    "521": reply(521),
+    "404": reply(404),
+    "maintenance": titled("Back soon") + "Down for maintenance",
+}
+
+
+def serve_with_outage(site, trouble, repeats):
+    """Six chains of pages, of which one ends in a dead link. The site goes down half way, and comes
+    back once it has been asked `repeats` times for pages that it had served.
+    """
+    served, asked_again = set(), []
+
+    def page(request):
+        if len(served) >= 24 and len(asked_again) < repeats:
+            asked_again.extend(served & {request.target})
+            return trouble
+        if request.target == "/gone":
+            return reply(404)
+        served.add(request.target)
+        n = int(request.target[1:])
+        return titled(word(n), *[n + 6] * (n < 42), *["/gone"] * (n == 47))
+
+    site["/"], site.fallback = links(*range(6)), page
+
+
+@pytest.mark.parametrize("name", OUTAGES)
+def test_what_was_answered_during_an_outage_is_asked_again(site, name):
+    serve_with_outage(site, OUTAGES[name], repeats=3)
+    report = crawl(site / "/", mirror="m")
+    assert (problems(report), report.complete) == ({site / "/gone": "broken status"}, True)
+    texts = [path.read_text() for path in mirrored(site).values()]
+    assert len(texts) == 49 and "Back soon" not in "".join(texts)
+
+
+@pytest.mark.parametrize("name", OUTAGES)
+def test_an_outage_that_lasts_condemns_nothing_and_can_be_resumed(site, monkeypatch, name):
+    monkeypatch.setattr(linkcheck, "PATIENCE", 0.05)
+    serve_with_outage(site, OUTAGES[name], repeats=10**6)
+    report = crawl(site / "/", state="s.db")
+    assert (broken(report), report.exit_status) == ([], 2)
+    serve_with_outage(site, None, repeats=0)
+    assert broken(crawl(site / "/", state="s.db", resume=True)) == [site / "/gone"]
+
+
 def test_pagination_and_a_wiki_among_its_histories_are_read_to_the_end(site):
     def wiki(request):
         n, is_history = int(query_of(request)["id"]), "rev" in request.target
@@ -3209,6 +3675,21 @@ def test_a_page_that_any_name_gives_is_a_soft_404(site, fallback, verdict):
     assert not any("probe" in result.url for result in report.results)
 
 
+@pytest.mark.parametrize("title", ["Shop", "Not found"])
+def test_one_folder_may_have_a_stand_in(site, title):
+    site.catches_all = True
+    site.fallback = lambda r: titled(title, "/") if "/products/" in r.target else reply(404)
+    site["/"], site["/products/1"] = links("/products/1", "/products/999"), titled("Teapot", "/")
+    assert problems(crawl(site / "/")) == {site / "/products/999": "unverified soft-404"}
+
+
+def test_the_folders_of_a_static_site_are_not_probed(site):
+    site.catches_all, site["/"] = True, links("/d/a", "/d/b")
+    site["/d/a"] = site["/d/b"] = reply(200, titled("Manual"), headers=["Age: 1"])
+    assert crawl(site / "/").is_ok
+    assert not [request for request in site.log if "/d/linkcheck-probe-" in request.target]
+
+
 def test_the_probe_stands_beside_the_start_and_obeys_robots(site):
     site.catches_all, site["/d/a"] = True, "ok"
     check(site / "/d/a")
@@ -3237,6 +3718,7 @@ def test_a_small_page_with_a_script_is_a_page(site):
         (reply(200, "{}", "application/json"), "no page"),
         ("<html><body></body></html>", "an empty page"),
         ("<noscript>Turn it on</noscript><div id=app></div><script>draw()</script>", "JavaScript"),
+        ("<div id=app></div><script>draw()</script>" + links("/"), "JavaScript"),
     ],
 )
 def test_a_crawl_that_had_nothing_to_read_is_incomplete(site, answer, cause):
@@ -3467,6 +3949,14 @@ def test_every_format_is_repeatable_and_free_of_control_characters(hostile, name
     assert first == second and "/gone" in first and first.replace("\n", "").isprintable()
 
 
+@pytest.mark.parametrize("name", sorted({*linkcheck.FORMAT_NAMES} - {"patch"}))
+def test_a_nul_in_a_link_its_text_or_a_header_is_survived(site, name):
+    site["/"] = reply(200, '<a href="/gone">a\0b</a>', headers=["Refresh: 0; url=/a\0b"])
+    write({"mkdocs.yml": "", "a.md": "[x\0](a%00b) [y](/a%00b.png) [z](x%00.md) [w](%FF.md)"})
+    text = rendered(site / "/", "a.md", format=name, show_source=True, state="s.db")
+    assert "/gone" in text and "\0" not in text
+
+
 def test_json(hostile, site):
     report = json.loads(hostile("json"))
     assert report["summary"] == {"total": 5, "ok": 2, "broken": 2, "unverified": 0, "skipped": 1}
@@ -3634,6 +4124,24 @@ def test_among_a_generators_sources_a_patch_writes_only_what_the_generator_will_
     assert Path("docs/g/a.md").read_text() == page.format("near.md")
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"mkdocs.yml": "", "docs/a.md": "[x](NEWS.md) ![l](a.png)", "NEWS.md": "", "a.png": ""},
+    ],
+)
+def test_a_patch_touches_no_link_that_may_work_and_makes_none_that_may_not(files):
+    repository(files)
+    assert rendered(".", format="patch") == ""
+
+
+def test_a_patch_leaves_an_excused_link():
+    page = f"[x](Guide.md) {IGNORE}\n[y]({{}})\n"
+    repository({"a.md": page.format("Guide.md"), "guide.md": ""})
+    patched(".")
+    assert Path("a.md").read_text() == page.format("guide.md")
+
+
 # == E-mail ========================================================================================
 
 
@@ -3793,6 +4301,29 @@ def test_an_output_may_not_take_the_place_of_another_file(options):
     write({"a.md": "text"})
     with pytest.raises(UsageError, match="cannot write"):
         check("a.md", **options)
+
+
+@pytest.mark.parametrize("option", ["output", "log", "write_baseline", "state"])
+@pytest.mark.parametrize("name", ["s/index.html", "s/a.md", "c.ini", ".netrc"])
+def test_no_output_touches_a_file_that_the_run_reads(option, name):
+    files = {"s/index.html": "Home", "s/a.md": "# A", "c.ini": "[linkcheck]\n", ".netrc": "# No"}
+    write(files)
+    with pytest.raises(UsageError, match=re.escape(name)):
+        check("s", config="c.ini", **{option: name})
+    assert Path(name).read_text() == files[name]
+
+
+@pytest.mark.parametrize("name", linkcheck.FORMAT_NAMES)
+@pytest.mark.parametrize("page", ["ok", links("gone")], ids=["sound", "broken"])
+def test_our_own_outputs_inside_a_target_may_be_replaced(name, page):
+    write({"s/index.html": page})
+    options = {
+        "output": "s/r.out",
+        "log": "s/x.log",
+        "state": "s/x.db",
+        "write_baseline": "s/b.txt",
+    }
+    assert facts(check("s", format=name, **options)) == facts(check("s", format=name, **options))
 
 
 @linux_only
