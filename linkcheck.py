@@ -603,7 +603,8 @@ def parse_values(
     for key, value in given.items():
         name = NAMES.get(flag_of(str(key)), "")
         if name not in allowed:
-            raise UsageError(f"{where}unknown option {str(key).split(' ')[0]!r}")
+            first_word = re.split(r"\s", str(key))[0]  # The rest may be a secret.
+            raise UsageError(f"{where}unknown option {first_word!r}")
         try:
             if value is not None:
                 values[name] = OPTIONS[name].parse(value)
@@ -1281,7 +1282,7 @@ def signs_in(url: str) -> bool:
     return not is_asset(url) and any(map(says_sign_in, names))
 
 
-def is_command(name: str, is_last: bool) -> bool:
+def is_command(name: str, next_name: str) -> bool:
     """Say whether one segment of a path is a command: up to three words, led or ended by a verb.
 
     A title at the end of a path may end with a verb too, as `apple-watch` does.
@@ -1290,22 +1291,25 @@ def is_command(name: str, is_last: bool) -> bool:
     if not 0 < len(words) <= 3:
         return False
     is_marked = name.startswith(("+", "@@"))  # Wikis mark commands so, to tell them from pages.
-    is_title = is_last and "-" in name and "." not in name and words[-1] != "admin"
+    is_title = not next_name and "-" in name and "." not in name and words[-1] != "admin"
+    if next_name.isdecimal() and any(name[:n] in VERBS for n in range(5, len(name) - 3)):
+        return True  # Its words run together, as in /deleteuser/4.
     return is_marked or words[0] in VERBS or (words[-1] in VERBS and not is_title)
 
 
 def path_acts(url: str, start_urls: Iterable[str] = ()) -> bool:
     """Say whether a URL signs out, or has a command below the path of any start URL."""
     names = names_in(url)
-    if is_asset(url) and not any(map(str.isdecimal, names[-2:-1])):
+    follows_id = any(map(str.isdecimal, names[-2:-1]))
+    if is_asset(url) and not follows_id:
         names = segments_of(url)[:-1]  # An icon is often named for what its button does.
     if any(map(says_sign_out, names)):
         return True
-    if "?" not in url and ending_of(url) in ("html", "htm", "md", "pdf"):
+    if "?" not in url and ending_of(url) in ("html", "htm", "md", "pdf") and not follows_id:
         names.pop()  # So is a page of a manual.
     starts = (segments_of(start) for start in start_urls if site_of(start) == site_of(url))
     vouched = max((common_start(names, start) for start in starts), default=0)
-    return any(is_command(names[n], n == len(names) - 1) for n in range(vouched, len(names)))
+    return any(map(is_command, names[vouched:], [*names[vouched + 1 :], ""]))
 
 
 def query_reads(url: str) -> bool:
@@ -1332,7 +1336,7 @@ def safe_pattern(url: str) -> str:
         selects = key.lower() in READING_KEYS and not path_acts(f"/?{pair}")
         if value.isdecimal():
             return rf"{literal(key)}=\d+"
-        is_free = equals and (selects or compiled(ID).fullmatch(value))
+        is_free = equals and (selects or compiled(ID).fullmatch(unquote(value)))
         return f"{literal(key)}=[^&]*" if is_free else literal(pair)
 
     path, mark, query = path_of(url).partition("?")
@@ -2676,8 +2680,8 @@ def note_extensions(blocks: list[Block], links: Links) -> None:
 def front_matter(text: str) -> dict[str, list[str]]:
     """Return the plain values and lists at the top level of a page's YAML or TOML."""
     head = text[: match_end(compiled(FRONT_MATTER), text, 0)]
-    fields = compiled(r"(?m)^(\w+) *[:=] *(.*(?:\n *- .*)*)").findall(head)
-    items = compiled(r"(?m)^\[|\]$|, |^ *- |\n").split
+    fields = compiled(r"(?m)^(\w+) *[:=] *(\[[^][]*\]|.*(?:\n *- .*)*)").findall(head)
+    items = compiled(r"(?m)^\[|\]$|,\s|^ *- |\n").split
     return {key: [i.strip(" \"'") for i in items(value) if i.strip()] for key, value in fields}
 
 
@@ -3044,7 +3048,8 @@ def survey(markup: str, links: Links, job: Job) -> tuple[list[str], str | None]:
 
 def hashed_words(text: str) -> str:
     """Words are only ever compared, and hashes keep a private page's text out of the state file."""
-    words = set(compiled(WORD).findall(text.lower()))
+    plain = (token for token in set(text.lower().split()) if not compiled(r"\d").search(token))
+    words = set(compiled(WORD).findall(" ".join(plain)))  # No part of a request's id is a word.
     return " ".join([f"{zlib.crc32(word.encode(errors='replace')):x}" for word in words])
 
 
@@ -3530,16 +3535,14 @@ def git_files(directory: str, *options: str) -> list[str]:
 
 
 def lines_added_since(top: str, ref: str) -> dict[str, Collection[int]]:
-    """Return the lines of each file of a work tree that are new since it parted from a commit."""
+    """Return the lines of each tracked file that are new since the tree parted from a commit."""
     verify = "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}"
     if not (commit := run_git(top, *verify).decode().strip()):
         raise GitError("git knows no such commit; a shallow clone may need to fetch it")
     base = run_git(top, "merge-base", commit, "HEAD").decode().strip() or commit
     plain = "--no-color", "--no-ext-diff", "--no-textconv", "--no-prefix", "--inter-hunk-context=0"
-    diff = run_git(top, "diff", "--unified=0", "--find-renames", *plain, base, "--")
-    added: dict[str, Collection[int]] = dict.fromkeys(
-        git_files(top, "--others"), range(sys.maxsize)
-    )
+    diff = run_git(top, "diff", "--text", "--unified=0", "--find-renames", *plain, base, "--")
+    added: dict[str, Collection[int]] = dict.fromkeys(git_files(top, "--cached"), ())
     lines: set[int] = set()
     header = rb'(?m)^--- .*\n\+\+\+ (?:"(.*)"|(.*?))\t?$|^@@ \S+ \+(\d+)(?:,(\d+))? @@'
     for quoted, bare, first, count in re.findall(header, diff):
@@ -3573,18 +3576,24 @@ class Tree:
         self.files_below: dict[str, list[str]] = {}
         self.ignored: dict[str, set[str]] = {}  # By work tree.
         self.git_troubles: list[str] = []
-        self.new_lines = self.find_new_lines(options.since) if options.since else None
+        self.new_lines = self.find_new_lines(options.since) if options.since else {}
 
     def find_new_lines(self, ref: str) -> dict[str, Collection[int]]:
         tops = {self.work_tree(directory_of(target)) or "" for target in self.targets}
         if not (tops and all(tops)):
             raise UsageError("--since needs files in a git work tree as its targets")
         try:
-            return {
-                file: lines for top in tops for file, lines in lines_added_since(top, ref).items()
-            }
+            return dict(pair for top in tops for pair in lines_added_since(top, ref).items())
         except GitError as error:
             raise UsageError(f"--since {ref}: {error}") from None
+
+    def new_lines_in(self, link: str) -> Collection[int] | None:
+        """None means that all count as new, as git does not know the file's lines as we do."""
+        lines = self.new_lines.get(link)
+        if lines is None or os.path.islink(file_path(link)):
+            return None
+        with open(file_path(link), "rb") as file:
+            return None if lines and re.search(rb"\0|\r(?!\n)", file.read()) else lines
 
     def parse_site_url(self, typed: str) -> str:
         url = resolve(trim(typed)).partition("?")[0]
@@ -3826,7 +3835,9 @@ PAGE_ENDING = r"(?i)\.(?:[qr]?md|mdx|markdown|html?|rst|adoc|ipynb|astro|vue|njk
 INDEX_PAGE = r"(?i)(?<![^/])(?:(?:_?index|readme)(?:\.[-\w]+){0,2}|\+?page\.(?:mdx|[jt]sx))$"
 # What sorts or groups files, and is no part of their routes: (main)/, _, 01- and 2027-01-04-.
 ORDERING = r"(?<![^/])(?:\([^/]*\)(?=/)|_|\d+(?:-\d\d-\d\d)?[-_.](?=[^\d/]))"
-ROUTE_KEYS = "permalink", "slug", "url", "id", "path", "aliases", "redirect_from"
+ROUTE_KEYS = word_set("permalink slug url id path alias aliases redirect_from redirectFrom")
+LANGUAGE = r"[a-z]{2}(?:[-_][a-zA-Z]{2,4})?"
+REPOSITORY_FILE = r"/[A-Z_]+\.md$"
 BUILT_ENDINGS = word_set("css js json txt xml")  # From the root, such a file may be the build's.
 # A quick look at a page's local links. It may miss some, so it serves as evidence only.
 LOCAL_ADDRESS = r"\](?:\(|: +)<?(?![a-zA-Z][-+.\w]*:|//)([^\s#?()<>{}]{1,300})(?![^\s#?)>])"
@@ -3862,7 +3873,7 @@ def names_to_match(address: str) -> list[str]:
 
 def language_of(file: str) -> str:
     """Return the language in a name such as `setup.fr.md`."""
-    return "".join(compiled(r"\.([a-z]{2}(?:[-_][a-zA-Z]{2,4})?)\.\w+$").findall(file))
+    return "".join(compiled(rf"\.({LANGUAGE})\.\w+$").findall(file))
 
 
 class Match(NamedTuple):
@@ -3891,10 +3902,13 @@ class Index:
 
     def add_page(self, file: str) -> None:
         fields = front_matter(text_in(file, 4096))
-        routes = [quote(route, safe="/%") for key in ROUTE_KEYS for route in fields.get(key, ())]
+        keys = filter(ROUTE_KEYS.__contains__, fields)
+        routes = [quote(route, safe="/%") for key in keys for route in fields[key]]
         self.declared[file] = [route for route in routes if route.startswith("/")]
         folder = parent_of(without_index(file))
         paths = {file, file.replace(f".{language_of(file)}.", ".")}
+        if re.fullmatch("/[^:{]*", "".join(fields.get("permalink", ()))):
+            paths.clear()  # It is published there instead.
         for path in paths.union(from_root(route, folder) for route in routes):
             if names := route_names(path):
                 self.by_name[names[-1]].append((names, file))
@@ -3913,6 +3927,7 @@ class Site:
         self.home = home
         self.top = top
         self.index = sites.index(top)
+        self.is_vault = sites.is_vault(home)
         pages = sites.markdown_in(home, top)
         self.links = [(address, page) for page in pages for address in sites.addresses(page)]
         # The siblings, by their parent and their name. Each is an address and a page that has it.
@@ -3954,9 +3969,8 @@ class Site:
         bases = [page, compiled(r"(?:\.[-\w]+){1,2}$").sub("/", without_index(page))]
         if address.endswith("/") and address != "./":  # So pages are folders on this site.
             bases.reverse()
-        return [
-            parse_path(from_root(address, b)) for b in bases + self.index.declared.get(page, [])
-        ]
+        bases += self.index.declared.get(page, [])
+        return [parse_path(from_root(address, base)) for base in bases]
 
     def find_best_match(self, address: str, page: str) -> Match | None:
         """Of matches that are as long, prefer the linking page's own language and version."""
@@ -3979,21 +3993,20 @@ class Site:
         """Say whether a match that is not exact is the one that is meant, and no mere namesake."""
         names = names_to_match(address)
         if not address.startswith("/"):
-            return match.length >= len(names) > 0 and self.links_by_name
+            is_by_name = self.is_vault or (not names_file(address) and self.links_by_name)
+            return match.length >= len(names) > 0 and is_by_name
         if usual := self.usual_match(address, page):
             return match.folder == usual.folder or match.length > usual.length
         return match.length >= min(2, len(names)) or "-" in names[-1]
 
     @functools.cached_property
     def links_by_name(self) -> bool:
-        """Whether it is this site's habit to name files that are kept in other folders.
-
-        Wikis do, and so do translations that fall back on the original's pages and pictures.
-        """
+        """Whether it is this site's habit to name pages that are in other folders, as wikis do."""
         in_place: set[str] = set()
         elsewhere: set[str] = set()
         for address, page in self.links:
-            match = None if address.startswith("/") else self.best_match(address, page)
+            is_name = not (address.startswith("/") or names_file(address))
+            match = self.best_match(address, page) if is_name else None
             if match and match.length >= len(names_to_match(address)):
                 (in_place if match.is_exact else elsewhere).add(match.file)
         return len(elsewhere) >= max(5, len(in_place) / 10)
@@ -4003,21 +4016,24 @@ class Site:
         path = parse_path(from_root(address, page))
         if self.tree.has_file(readme := path.removesuffix("index.md") + "README.md"):
             return readme
-        # Generators also look from the top of their sources, in static folders and in packages.
-        is_anchored = address.startswith(".") and file_kind(address) in MARKDOWN_KINDS
-        is_elsewhere = best and best.length >= address.count("/") - address.count("./") + 1 > 1
-        may_be_found = best and is_elsewhere and not is_anchored and best.file != self.top + address
-        # A translation falls back on the original, which has a page like this one.
-        twins = (
-            file
-            for _, file in self.index.by_name[name_of(page)]
-            if file.count("/") == page.count("/")
-        )
-        has_twin = any(self.tree.has_file(parse_path(from_root(address, twin))) for twin in twins)
         is_open = address.startswith(("@", "~")) or file_kind(page) == "html"
-        if may_be_found or has_twin or is_open or self.tree.git_would_ignore(path):
+        is_elsewhere = best and self.may_be_taken_from(best, address, page)
+        if is_open or is_elsewhere or self.tree.git_would_ignore(path):
             raise NoRequest(Flag.UNBUILT)
         return path
+
+    def may_be_taken_from(self, match: Match, address: str, page: str) -> bool:
+        """Say whether a generator may look for a missing file where its namesake is."""
+        depth = len(names_to_match(address))
+        if match.length < depth:
+            return False
+        # A translation falls back on the original.
+        own_folders = set(page.split("/")[:-1]) - set(match.file.split("/"))
+        if any(map(compiled(LANGUAGE).fullmatch, own_folders)):
+            return True
+        # Generators also look from the top of their sources, in static folders and in packages.
+        is_anchored = address.startswith(".") and file_kind(address) in MARKDOWN_KINDS
+        return depth > 1 and not is_anchored and match.file != self.top + address
 
     @staticmethod
     def parent(address: str, page: str) -> str:
@@ -4064,13 +4080,15 @@ class Site:
 
     @functools.cached_property
     def redirect_rules(self) -> str:
-        """The text of the site's files of settings, from where each first speaks of redirects."""
+        """The text of the site's files of settings, from where each first speaks of redirects,
+        and without the addresses that they lead to.
+        """
         rules = []
         for file in filter(compiled(SETTINGS_FILE).search, self.tree.files_in(self.top)):
             if file.count("/") <= self.home.count("/") + 2 or "redirect" in file:
                 text = f"{name_of(file)}\n{text_in(file, 1 << 22)}".lower()
                 rules += compiled(r"(?s)(?:redirect|rewrite).*").findall(text)
-        return "\n".join(rules)
+        return re.sub(r"""\b(?:destination|to)["']? *[:=] *["']?[^\s"',]*""", "", "\n".join(rules))
 
     @functools.cached_property
     def labels(self) -> dict[str, str]:
@@ -4097,27 +4115,60 @@ class Sites:
         self.addresses = functools.cache(lambda page: sorted(set(find_addresses(text_in(page)))))
         self.site = functools.cache(functools.partial(Site, self))
         self.configured_home = functools.cache(self.find_configured_home)
+        self.is_vault = functools.cache(self.find_vault)
+        self.has_pages = functools.cache(self.find_pages)
         self.evidence = functools.cache(self.weigh)
 
     def site_for(self, file: str) -> Site | None:
         folder, work_tree = parent_of(file), self.tree.work_tree(parent_of(file))
         root, home = self.tree.site_root(file), self.configured_home(folder)
         top = work_tree or (root if file.startswith(root or "") else None)
-        if work_tree and compiled(r"[A-Z_]+\.md$|\.github/").match(file, len(work_tree)):
-            return None  # GitHub shows these.
-        if file_kind(file) not in MARKDOWN_KINDS:
-            if home and root not in (None, home) and self.tree.has_file(f"{root}index.html"):
+        if work_tree and self.is_for_github(file, work_tree, home):
+            return None
+        if home and file_kind(file) not in MARKDOWN_KINDS:
+            is_apart = root != home or not self.markdown_in(home, home)
+            if root and is_apart and self.tree.has_file(f"{root}index.html"):
                 return None  # This is the built site.
-        elif top and not home:
-            home = self.evident_home(folder, top)
+        elif top and not home and file_kind(file) in MARKDOWN_KINDS:
+            home = top if self.is_vault(top) else self.evident_home(folder, top)
         return self.site(home, min(home, top or home, key=len)) if home else None
+
+    def is_for_github(self, file: str, top: str, home: str | None) -> bool:
+        """Files such as README.md are, at the top and in a part of the tree with no other pages."""
+        first, slash, _ = file[len(top) :].partition("/")
+        if not slash or first == ".github":
+            return bool(slash or compiled(REPOSITORY_FILE).search(file))
+        return home == top and not self.has_pages(top + first + "/", top)
+
+    def find_pages(self, folder: str, top: str) -> bool:
+        files = self.markdown_in(folder, top)
+        return not files or not all(map(compiled(REPOSITORY_FILE).search, files))
+
+    def find_vault(self, top: str) -> bool:
+        """Say whether a folder holds notes, in which a bare name finds a file anywhere.
+
+        Moving files also leaves such names behind, but only in one folder or into one.
+        """
+        if self.configured_home(top):
+            return ".obsidian/" in self.tree.names_in(top)
+        links = [(page, a) for page in self.markdown_in(top, top) for a in self.addresses(page)]
+        jumps = [
+            (parent_of(page), match.folder)
+            for page, name in links
+            if "/" not in name
+            and names_file(name)
+            and not self.tree.has_file(parent_of(page) + name)
+            for match in itertools.islice(self.index(top).matches(name), 1)
+        ]
+        is_habit = len(jumps) >= max(10, len(links) / 4)
+        return is_habit and all(len(set(folders)) >= 3 for folders in zip(*jumps))
 
     def find_configured_home(self, folder: str) -> str | None:
         """Look in and above a folder, and beside one that is named docs."""
         above = parent_of(folder) if self.tree.work_tree(folder) != folder else ""
         beside = self.tree.names_in(above) if above and name_of(folder) == "docs/" else ()
-        for place in folder, *(above + name for name in beside if name.endswith("/")):
-            names = self.tree.names_in(place)
+        for candidate in folder, *(above + name for name in beside if name.endswith("/")):
+            names = self.tree.names_in(candidate)
             has_content = "content/" in names and any(re.match("config[./]", n) for n in names)
             if has_content or any(map(compiled(SITE_CONFIG).fullmatch, names)):
                 return folder
@@ -4130,10 +4181,8 @@ class Sites:
         """
         parts = [each for each in (folder, *folders_above(folder)) if len(each) > len(top)]
         routes = {part: self.evidence(part, top, part != top) for part in parts or [top]}
-        if any(routes.values()):
-            routes[top] = (
-                0 if max(routes.values()) >= 10 and parts else self.evidence(top, top, True)
-            )
+        if 0 < max(routes.values()) < 10 or (not parts and routes[top]):
+            routes[top] = self.evidence(top, top, True)
         # A slip or two in a plain repository are no evidence.
         return min((part for part, count in routes.items() if count >= 10), key=len, default=None)
 
@@ -4143,16 +4192,16 @@ class Sites:
         return [file for file in files[first:last] if file_kind(file) in ("markdown", "mdx")]
 
     def weigh(self, folder: str, top: str, with_subfolders: bool) -> int:
-        """Return how many links in a folder work only as routes or bare names, if that is usual."""
+        """Return how many links in a folder work only as routes, if that is usual there."""
         paths = routes = dead = 0
-        for page in self.markdown_in(folder, top):
-            for address in (
-                self.addresses(page) if with_subfolders or parent_of(page) == folder else ()
-            ):
-                is_page = file_kind(address) in MARKDOWN_KINDS
+        pages = (
+            p for p in self.markdown_in(folder, top) if with_subfolders or parent_of(p) == folder
+        )
+        for page in pages:
+            for address in self.addresses(page):
                 path = top + address[1:] if address[0] == "/" else parent_of(page) + address
-                if names_file(address) and ("/" in address or not is_page):
-                    paths += is_page  # Whether it works or not, it is no route and no bare name.
+                if names_file(address):
+                    paths += file_kind(address) in MARKDOWN_KINDS  # Dead or not, it is no route.
                 elif os.path.exists(file_path(path)):
                     paths += 1
                 elif any(self.index(top).matches(address)):
@@ -4317,8 +4366,8 @@ class Redirects:
     """The rules of a `_redirects` file, as Netlify and Cloudflare Pages read it."""
 
     def __init__(self, path: str) -> None:
-        # Each rule has its line number, and is filed under the part of its path that is literal.
-        self.by_prefix: dict[str, list[tuple[int, RedirectRule]]] = defaultdict(list)
+        # Each rule has its line number, and is filed under the literal start and end of its path.
+        self.by_ends: dict[tuple[str, str], list[tuple[int, RedirectRule]]] = defaultdict(list)
         text = read_text(path, "redirects file") if os.path.isfile(path) else ""
         for number, line in enumerate(text.split("\n")):
             source, *fields = list(itertools.takewhile(lambda f: f[0] != "#", line.split())) or [""]
@@ -4333,17 +4382,16 @@ class Redirects:
         status = statuses[0] if statuses else "302"  # The hosts disagree, so it is not permanent.
         has_conditions = len(fields) > 1 + len(statuses)
         rule = RedirectRule(pattern, target, int(status[:3]), status.endswith("!"), has_conditions)
-        self.by_prefix[compiled(r"/(?::\w.*|[^/]*\*)$").sub("", source)].append((number, rule))
+        start = compiled(r"/(?::\w.*|[^/]*\*)$").sub("", source)
+        end = "" if compiled(r"^:\w|\*$").search(name_of(source)) else name_of(source)
+        self.by_ends[start, end].append((number, rule))
 
     def rule_for(self, path: str) -> RedirectRule | None:
         """Return the first rule that matches, with its target filled in."""
         path = unquote(path).rstrip("/")
-        prefixes = (
-            [path, *(folder[:-1] for folder in folders_above(path))] if self.by_prefix else []
-        )
-        for _, rule in sorted(
-            entry for prefix in prefixes for entry in self.by_prefix.get(prefix, ())
-        ):
+        starts = [path, *(folder[:-1] for folder in folders_above(path))] if self.by_ends else []
+        keys = itertools.product(starts, {name_of(path), ""})
+        for _, rule in sorted(entry for key in keys for entry in self.by_ends.get(key, ())):
             with contextlib.suppress(re.error):  # It names one placeholder twice.
                 if match := compiled(rule.pattern).fullmatch(path):
                     target = rule.target
@@ -4431,7 +4479,7 @@ class FileServer:
                 iter(functools.partial(file.read, CHUNK), b""),
                 is_source=is_source,
                 is_secure=(tree.site_url or "").startswith("https"),
-                new_lines=None if tree.new_lines is None else tree.new_lines.get(url, ()),
+                new_lines=tree.new_lines_in(url),
             )
             page = self.reader.read(body, job, linker)
         if page and linker.site and kind in MARKDOWN_KINDS:
@@ -6289,14 +6337,15 @@ class WorkerPool:
 SUSPICIOUS_STREAK = 4  # It doubles each time that the control proves the host sound.
 
 
-def look_of(response: Response) -> Hashable:
+def look_of(url: str, response: Response) -> Hashable:
     """Return what all the answers of an outage would have in common, or None if it is unknown."""
-    page = response.page
+    page, status = response.page, response.status or 0
     if page and page.kind == "html":
         return page.title, len(page.packed_places)
     if response.location:
         return response.location.partition("?")[0]
-    return response.status if (response.status or 0) >= 400 else None
+    may_be_notice = status == 200 and not (response.is_page or ending_of(url) in FILE_ENDINGS)
+    return status if status >= 400 or may_be_notice else None
 
 
 class Controls:
@@ -6304,7 +6353,8 @@ class Controls:
 
     def __init__(self) -> None:
         self.last: Job | None = None  # None until the host has answered.
-        self.pages: list[tuple[Hashable, Job]] = []  # The last two that looked different.
+        self.pages: list[tuple[Hashable, Job]] = []  # The last three that looked different.
+        self.has_made_pages = False  # They are an application's, which no cache stands in for.
         self.recent: deque[tuple[Hashable, Job]] = deque(maxlen=256)
         self.alike = 0  # How many of the latest answers look the same.
         self.doubted: Hashable = None  # The look that a control is being compared with.
@@ -6312,12 +6362,15 @@ class Controls:
 
     def note(self, job: Job, response: Response) -> bool:
         """Say whether too many answers in a row now look alike."""
-        look = look_of(response)
+        look = look_of(job.url, response)
         self.last = job
         if job.is_test or not is_web(job.url):
             return False
-        if response.is_page:
-            self.pages = [*[page for page in self.pages if page[0] != look][-1:], (look, job)]
+        if response.is_page and not (response.ready_made and self.has_made_pages):
+            is_alike = self.has_made_pages or response.ready_made
+            others = [page for page in self.pages if page[0] != look and is_alike]
+            self.pages = [*others[-2:], (look, job)]
+            self.has_made_pages = not response.ready_made
         if look:
             self.alike = self.alike + 1 if self.recent and self.recent[-1][0] == look else 1
             self.recent.append((look, job))
@@ -6333,13 +6386,18 @@ class Controls:
 
     def job(self) -> Job:
         """A page is preferred, because pictures may be served while the application is down."""
-        pages = [job for look, job in self.pages if not look or look != self.doubted]
+        doubted = self.doubted
+        pages = [job for look, job in self.pages if not doubted or doubted not in (look, job.url)]
         job = pages[-1] if pages else self.last
         assert job
         return Job(job.url, min(job.read, READ_PAGE), "control", cookie=job.cookie)
 
-    def shows_outage(self, response: Response) -> bool:
-        return bool(self.doubted) and look_of(response) == self.doubted
+    def take_turns(self) -> None:
+        """A control that has failed may simply be gone, so another page is asked next."""
+        self.pages = self.pages[-1:] + self.pages[:-1]
+
+    def shows_outage(self, job: Job, response: Response) -> bool:
+        return bool(self.doubted) and look_of(job.url, response) == self.doubted
 
     def retract(self) -> list[Job]:
         return [job for look, job in drained(self.recent) if look == self.doubted]
@@ -6361,14 +6419,15 @@ WINDOW_FOR_APPLICATIONS = 16
 WINDOW_FOR_FILES = 64
 NEARBY = 0.005  # With answers this quick, a wider window only makes more threads take turns.
 FIRST_BACKOFF = 0.5  # Seconds before a round. It doubles with each try.
-REFUSALS = 429, 503
+REFUSALS = 403, 429, 503  # What rate limiters usually answer.
 SHORTEST_GAP = 0.02
 LONGEST_GAP = 4.0
 LONGEST_PAUSE = 60.0  # The longest Retry-After or Crawl-delay that is obeyed.
 PATIENCE = 30.0  # Seconds for which we wait for a host that has answered before,
 FIRST_PATIENCE = 12.0  # and for one that has only refused.
 MOST_SILENCES = 8  # Time-outs from a host that has never answered.
-MOST_PARDONS = 12  # For one URL, which may be what brings its host down.
+MOST_PARDONS = 4  # For one URL, which may be what brings its host down,
+MOST_PARDONS_IF_REFUSED = 12  # and for one that only meets a rate limiter.
 BATCH_SECONDS = 0.04  # A fast host's jobs go out in batches that take about this long,
 FIXED_BATCH_SECONDS = 0.2  # or this long with --per-host, where no window waits for their news.
 LARGEST_BATCH = 64
@@ -6457,6 +6516,11 @@ class Attempt:
         self.pardons = 0
         self.is_confirmed = False  # It has failed without our own load beside it.
 
+    @property
+    def may_be_pardoned(self) -> bool:
+        is_refused = self.failure.status in REFUSALS
+        return self.pardons < (MOST_PARDONS_IF_REFUSED if is_refused else MOST_PARDONS)
+
 
 def asks_to_wait(response: Response) -> bool:
     return response.status == 429 or bool(response.retry_after)
@@ -6518,10 +6582,9 @@ class Host:
             return not flying
         if self.round is not None:
             # Retries go one at a time, until that has only ever shown their URLs to be at fault.
-            is_needless = not self.controls.last or (
-                len(self.failed) >= 3 and not self.is_round_curing
-            )
-            return bool(self.round) and flying < (min(4, self.window.widest) if is_needless else 1)
+            is_futile = len(self.failed) >= 3 and not self.is_round_curing
+            most = min(4, self.window.widest) if is_futile or not self.controls.last else 1
+            return bool(self.round) and flying < most
         if not self.queue or flying >= self.window.size:
             return False
         if self.controls.last or not flying or self.queue[0].copies > 1:
@@ -6549,11 +6612,8 @@ class Host:
         if self.round:
             return [self.round.popleft()]
         if not self.controls.last:
-            if (
-                self.queue[0].copies == 1
-                and not self.queue[0].tries
-                and (self.in_flight or self.streak)
-            ):
+            is_untried = self.queue[0].copies == 1 and not self.queue[0].tries
+            if is_untried and (self.in_flight or self.streak):
                 # Neighbouring links fail together. Golden-ratio steps sample the queue evenly.
                 self.queue.rotate(int(len(self.queue) * 0.382))
             return [self.queue.popleft()]
@@ -6584,24 +6644,24 @@ class Host:
         if not response:
             self.queue.appendleft(attempt)
         elif job.purpose == "control":
-            self.take_control(batch, response)
+            self.take_control(batch, job, response)
         elif job.peek and needs_whole(job, response, self.options):
             attempt.job = job._replace(peek=False)
             self.queue.appendleft(attempt)
-        elif self.is_failure(response) and not job.form:
+        elif self.is_failure(job, response) and not job.form:
             self.take_failure(batch, attempt, response)
         else:
             self.finish(attempt, response)
             if response.status:
                 self.learn_from(batch, attempt, response)
 
-    def is_failure(self, response: Response) -> bool:
+    def is_failure(self, job: Job, response: Response) -> bool:
         """Say whether load or an outage could have caused an answer."""
         if response.status and self.options.accepts(response.status):
             return False
         if response.error:
             return response.transient or (response.error == "connect" and bool(self.controls.last))
-        is_outage = bool(self.down_since) and self.controls.shows_outage(response)
+        is_outage = bool(self.down_since) and self.controls.shows_outage(job, response)
         return is_outage or response.retryable or (response.status == 403 and self.is_internal)
 
     def finish(self, attempt: Attempt, response: Response) -> None:
@@ -6613,7 +6673,10 @@ class Host:
 
     def learn_from(self, batch: Batch, attempt: Attempt, response: Response) -> None:
         self.window.note_answer(response)
-        self.gap = self.gap * 0.9 if self.gap > SHORTEST_GAP / 4 else 0.0
+        if attempt in self.streak:  # One more gap was all that it needed.
+            self.gap = min(1.4 * self.gap, LONGEST_GAP)
+        elif not self.streak:
+            self.gap = 0.94 * self.gap if self.gap > SHORTEST_GAP / 2 else 0.0
         if attempt.tries and self.controls.last:
             self.window.note_cure()
             self.is_round_curing = self.round is not None
@@ -6635,15 +6698,12 @@ class Host:
         elif self.round is None and not self.silences:
             self.window.narrow(batch)
         self.wait(response.retry_after if response.retry_after <= LONGEST_PAUSE else 0)
+        is_first_failure = attempt.tries == 1 and not (attempt.pardons or self.down_since)
         if attempt.copies > 1:
             attempt.copies -= 1
         elif response.retry_after > LONGEST_PAUSE or (self.silences and attempt.tries > 1):
             self.finish(attempt, response)
-        elif (
-            attempt.tries == 1 <= self.options.retries
-            and self.round is None
-            and not self.down_since
-        ):
+        elif is_first_failure and self.options.retries and self.round is None:
             self.queue.appendleft(attempt)
         else:
             self.failed.append(attempt)
@@ -6653,15 +6713,17 @@ class Host:
         elif is_long and self.controls.last:
             self.tests_due = 1
 
-    def take_control(self, batch: Batch, response: Response) -> None:
+    def take_control(self, batch: Batch, job: Job, response: Response) -> None:
         controls = self.controls
-        if controls.shows_outage(response) or (self.is_failure(response) and batch is self.alone):
-            if controls.shows_outage(response):
-                self.finished += [(job, None) for job in controls.retract()]
+        is_outage, is_failure = controls.shows_outage(job, response), self.is_failure(job, response)
+        if is_outage:
+            self.finished += [(doubted, None) for doubted in controls.retract()]
+        if is_outage or (is_failure and batch is self.alone):
             self.last_failure = response
             self.wait(min(response.retry_after, LONGEST_PAUSE))
+            controls.take_turns()
             self.pause()
-        elif self.is_failure(response):
+        elif is_failure:
             self.tests_due = 1  # Our own load may have caused that, so ask again alone.
         elif self.tests_due > 1:
             self.tests_due -= 1
@@ -6678,7 +6740,7 @@ class Host:
         self.down_since = self.down_since or now
         self.window.ceiling = min(self.window.ceiling, self.window.first)
         for attempt in self.streak:
-            if attempt.tries and attempt.pardons < MOST_PARDONS:
+            if attempt.tries and attempt.may_be_pardoned:
                 attempt.pardons += 1
                 attempt.tries = 0
         patience = PATIENCE if self.controls.last else FIRST_PATIENCE
@@ -6686,9 +6748,8 @@ class Host:
             self.give_up()
         else:
             self.wait(min(max(now - self.down_since, FIRST_BACKOFF / 8), LONGEST_GAP))
-            self.tests_due = (
-                1 if self.controls.last or self.queue or self.round or self.failed else 0
-            )
+            has_test = self.controls.last or self.queue or self.round or self.failed
+            self.tests_due = 1 if has_test else 0
 
     def resume(self) -> None:
         if self.down_since:
@@ -6699,15 +6760,15 @@ class Host:
         self.tests_due = 0
 
     def widen_gap(self) -> None:
-        """Refusals that waiting has cured come from a rate limiter."""
-        if self.last_failure.status in REFUSALS:
-            self.gap = min(max(2 * self.gap, SHORTEST_GAP), LONGEST_GAP)
+        """Failures that waiting has cured may come from a rate limiter, whatever their status."""
+        self.gap = min(max(2 * self.gap, SHORTEST_GAP), LONGEST_GAP)
 
     def excuse(self, attempt: Attempt) -> Response:
         """Return the answer for a URL whose failure was its host's."""
         if asks_to_wait(attempt.failure):
             return attempt.failure
-        is_limited = self.gap > 0 or asks_to_wait(self.last_failure)
+        is_refusing = self.gap > 0 and self.last_failure.status in REFUSALS
+        is_limited = is_refusing or asks_to_wait(self.last_failure)
         return Response(error="rate-limit" if is_limited else "host-down")
 
     def give_up(self) -> None:
@@ -6739,12 +6800,13 @@ class Host:
             return
         for attempt in spent:
             is_limited = attempt.pardons and self.gap and attempt.failure.status in REFUSALS
-            is_excused = is_limited or attempt.pardons >= MOST_PARDONS
+            is_excused = is_limited or not attempt.may_be_pardoned
             self.finish(attempt, self.excuse(attempt) if is_excused else attempt.failure)
         self.round = deque(attempt for attempt in drained(self.failed) if attempt.copies) or None
-        if tries := [each.tries for each in self.round or () if each.failure.status != 403]:
-            self.wait(FIRST_BACKOFF * 2 ** min(max(tries) - 1, 3))
-        if self.is_round_curing:  # So the next round may cure more.
+        if self.round:
+            tries = max(attempt.tries for attempt in self.round)
+            self.wait(FIRST_BACKOFF * 2 ** min(tries - 1, 3))
+        if self.is_round_curing and self.last_failure.status in REFUSALS:  # The next may cure more.
             self.widen_gap()
         self.is_round_curing = False
 
@@ -7930,6 +7992,16 @@ class Control(NamedTuple):
     attributes: dict[str, str]
     values: list[str]  # What it sends if nobody touches it.
 
+    @property
+    def is_for_typing(self) -> bool:
+        """Forms catch robots with fields that a person cannot see or reach."""
+        attributes = self.attributes
+        is_unseen = "hidden" in attributes or re.search(
+            "display: *none", attributes.get("style", "")
+        )
+        is_decoy = is_unseen or attributes.get("tabindex") == "-1"
+        return not (is_decoy or self.type in UNTYPED_INPUTS)
+
 
 class Form(NamedTuple):
     attributes: dict[str, str]
@@ -7938,17 +8010,25 @@ class Form(NamedTuple):
     def of_type(self, *types: str) -> list[Control]:
         return [control for control in self.controls if control.type in types]
 
+    @property
+    def passwords(self) -> list[Control]:
+        """A form that shows its password field only in a second step still has one."""
+        fields = self.of_type("password")
+        return [field for field in fields if field.is_for_typing] or fields
+
     def setting(self, name: str) -> str:
         """Return the action, method or enctype. The button that is pressed may override it."""
         overrides = next((button.attributes for button in self.of_type("submit", "image")), {})
         return overrides.get(f"form{name}", self.attributes.get(name, ""))
 
     def filled_in(self, username: str, password: str) -> Iterator[tuple[str, str]]:
-        """Type the name into the last field before the password, and press the first button."""
-        secret = self.of_type("password")[0]
-        before = itertools.takewhile(lambda control: control is not secret, self.controls)
-        name_fields = [c for c in before if c.type not in UNTYPED_INPUTS]
-        typed = {id(control): username for control in name_fields[-1:]}
+        """Type the name into the nearest empty field, and press the first button."""
+        secret = self.passwords[0]
+        n = self.controls.index(secret)
+        nearest = [*reversed(self.controls[:n]), *self.controls[n + 1 :]]
+        fields = [field for field in nearest if field.is_for_typing and field.type != "password"]
+        fields.sort(key=lambda field: any(field.values))
+        typed = {id(field): username for field in fields[:1]}
         typed[id(secret)] = password
         pressed = self.of_type("submit", "image")[:1]
         for control in self.controls:
@@ -7960,21 +8040,22 @@ class Form(NamedTuple):
                 yield from ((name, value) for value in values)
 
 
-def selected_options(markup: str) -> list[str]:
+def selected_options(markup: str, is_multiple: bool) -> list[str]:
     """Return what a select sends, given its content: the selected options, or else the first."""
     options = {}
     for tag, text in compiled(r"(?i)(<option\b[^<>]*>)([^<]*)").findall(markup):
         attributes = element_of(tag).attributes
         if "disabled" not in attributes:
             options[attributes.get("value", visible_text(text))] = "selected" in attributes
-    return [value for value, is_selected in options.items() if is_selected] or list(options)[:1]
+    selected = [value for value, is_selected in options.items() if is_selected]
+    return selected if selected or is_multiple else list(options)[:1]
 
 
 def control_at(markup: Markup, text: str) -> Control:
     attributes = element_of(text[markup.start : markup.end]).attributes
     if markup.name == "select":
         content = text[markup.end : raw_text_end("select", text, markup.end)]
-        return Control("select", attributes, selected_options(content))
+        return Control("select", attributes, selected_options(content, "multiple" in attributes))
     if markup.name == "textarea":
         content = html.unescape(text[markup.end : markup.content_end]).removeprefix("\n")
         return Control("textarea", attributes, [content.replace("\n", "\r\n")])
@@ -8006,7 +8087,7 @@ def login_form(text: str) -> Form | None:
         owner = by_id.get(control.attributes["form"]) if "form" in control.attributes else form
         if owner and "disabled" not in control.attributes:
             owner.controls.append(control)
-    return next((form for form in forms if len(form.of_type("password")) == 1), None)
+    return next((form for form in forms if len(form.passwords) == 1), None)
 
 
 def encode_form(form: Form, fields: Iterable[tuple[str, str]], charset: str) -> tuple[str, bytes]:
@@ -8601,8 +8682,9 @@ def anchor_reason(page: Page, fragment: str) -> str:
     if Trait.SOURCE not in page.traits:
         return "anchor"
     may_be_spelled = any(may_transliterate(each, unquote(fragment)) for each in page.anchors)
-    is_open = may_be_spelled or Trait.DYNAMIC in page.traits or page.kind == "html"
-    return "unbuilt" if is_open else "anchor"
+    is_no_slug = re.search("[#^]", unquote(fragment))  # Note-taking programs name blocks so.
+    is_open = Trait.DYNAMIC in page.traits or page.kind == "html"
+    return "unbuilt" if may_be_spelled or is_no_slug or is_open else "anchor"
 
 
 # == Results =======================================================================================
@@ -8991,8 +9073,11 @@ def omissions(crawl: Crawl) -> Iterator[str]:
 
 
 def pages_read(crawl: Crawl) -> set[str]:
-    """Return the pages whose links were taken, as places name them. A stand-in is not the page."""
-    urls = {chain.end for chain in crawl.sound_chains()} & crawl.pages.keys()
+    """Return the pages whose links were taken, as places name them. A stand-in or a shell
+    does not count, since the real page may still have its links.
+    """
+    chains = (chain for chain in crawl.sound_chains() if not chain.has_trait(Trait.DRAWN))
+    urls = {chain.end for chain in chains} & crawl.pages.keys()
     return set(map(crawl.setup.display.page, urls))
 
 
@@ -9239,7 +9324,10 @@ class Hinter:
         if is_file(link) and (advice := self.advice(link)):
             return result._replace(hint=advice)
         fix = self.respelling(link) or self.moved_file(link)
-        return result._replace(hint=fix and self.display.link(fix), fix=fix)
+        if not fix or (self.tree.git_ignores(fix) and not self.tree.git_ignores(parent_of(link))):
+            return result
+        may_be_route = file_kind(fix) in MARKDOWN_KINDS and file_kind(link) not in MARKDOWN_KINDS
+        return result._replace(hint=self.display.link(fix), fix=None if may_be_route else fix)
 
     def with_anchor_hint(self, result: Result) -> Result:
         url, _, fragment = result.link.partition("#")
@@ -9248,7 +9336,11 @@ class Hinter:
             return result
         hint = "#" + one_word(anchor)
         # We know GitHub's spelling of a heading, and a generator may have another.
-        return result._replace(hint=hint, fix=None if Trait.SOURCE in page.traits else url + hint)
+        is_slug = page.kind != "html" and has_slug(page.anchors, unquote(fragment))
+        may_be_right = Trait.SOURCE in page.traits or (
+            is_slug and fragment.islower() and "--" in anchor
+        )
+        return result._replace(hint=hint, fix=None if may_be_right else url + hint)
 
     @functools.cached_property
     def alive(self) -> set[str]:
@@ -9344,6 +9436,10 @@ def timestamp(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
+def without_parameters(page: str) -> str:
+    return re.split("[?;]", page)[0]
+
+
 class Changes(NamedTuple):
     """What a state file adds to a report."""
 
@@ -9374,22 +9470,25 @@ class History:
 
     def dated(self, result: Result) -> Result:
         """Return a result marked as new or old."""
-        if not result.needs_attention:
+        is_cut_off = result.reason == "host-down" and not self.is_complete
+        if is_cut_off or not result.needs_attention:
             return result
         before = self.past.get(result.link)
         if before and before.verdict != "broken" and result.verdict == "broken":
             before = None  # It was only in doubt, so its death is news.
         since = before.since if before else timestamp(self.now)
         verdict = before.verdict if before else result.verdict
-        known_pages = set(before.pages.split("\n")) if before else set()
+        known = set(before.pages.split("\n")) - {""} if before else set()
         pages = {source.page for source in result.sources}
-        has_spread = result.verdict == "broken" and not pages <= known_pages
-        pages.update(
-            page for page in known_pages if page and not was_seen(page, self.read, self.crawl)
-        )
+        unseen = {page for page in known if not was_seen(page, self.read, self.crawl)}
+        # A page with a session's id in its address has another address in every run.
+        renamed = set(map(without_parameters, unseen)) & set(map(without_parameters, pages - known))
+        added = {page for page in pages - known if without_parameters(page) not in renamed}
+        pages |= {page for page in unseen if without_parameters(page) not in renamed}
         self.open[result.link] = Problem(
             result.url, result.link, verdict, since, self.now, self.reach, "\n".join(pages)
         )
+        has_spread = result.verdict == "broken" and bool(added)
         return result._replace(new=not before or has_spread, since=since)
 
     def changes(self, results: list[Result]) -> Changes:
@@ -10096,7 +10195,7 @@ function show() {
     const count = all("article:not([hidden])", group).length;
     group.hidden = !count && Boolean(filters.length || byPage || group.closest("#pages"));
     all(":scope > summary > output", group)[0].value = filters.length ? `(${count} shown)` : "";
-    if (count && (facts.page || facts.show === group.id)) group.open = true;
+    if (count && (facts.page || (facts.show && facts.show === group.id))) group.open = true;
   }
   const notice = document.getElementById("filtered");
   notice.hidden = !filters.length;
@@ -10115,7 +10214,10 @@ form.oninput = () => {
 };
 form.onsubmit = event => event.preventDefault();
 all("a[data-view]").forEach(link => link.href = "#" + link.dataset.view);
-onhashchange = show;
+onhashchange = () => {
+  show();
+  remember();
+};
 form.hidden = false;
 show();
 folds.forEach(fold => fold.open = history.state?.[fold.dataset.key] ?? fold.open);
@@ -10520,8 +10622,10 @@ class Log(logging.Logger):
 
 # How each kind of file that we write begins. Only such a file may be replaced within a target.
 OUR_OUTPUT = rf"""(?mx) \Z | \#[ ]Known[ ]link[ ]problems | diff[ ]--git
-    | (?:\#[ ]|<!doctype[ ]html>\s+<html.*<title>)(?:No|\d+)[ ]broken[ ]link
-    | \{{"version":[ ]1,[ ]"complete" | url,verdict,reason | <\?xml.*\s+<testsuites.*\s+.*"linkcheck"
+    | (?:\#[ ]|<!doctype[ ]html>\s+<html.*<title>)(?:No|\d+)[ ]broken[ ]links?
+      (?:,[ ]\d+[ ]unverified)?(?:[ ]\(incomplete\))?:
+    | \{{"version":[ ]1,[ ]"complete" | url,verdict,reason
+    | <\?xml.*\s+<testsuites.*\s+.*"linkcheck"
     | ::(?:error|warning|notice)[ ]title= | [A-Z][a-z ]+\(\d+\)\n[ ][ ] | Checked[ ]\d+[ ]total
     | (?:\d{{3}}|redirect|{"|".join(REASONS)}):[ ]\S+$ | [-\d]{{10}}[ ][\d:,]{{12}}[ ][A-Z]+[ ]"""
 
@@ -10533,27 +10637,33 @@ def is_same_file(path: str, other: str) -> bool:
 
 
 def is_in_folder(path: str, folder: str) -> bool:
-    paths = file_link(path), file_link(os.path.realpath(path))
-    return any(
-        is_same_file(file_path(above), folder) for each in paths for above in folders_above(each)
-    )
+    above = [*folders_above(file_link(path)), *folders_above(file_link(os.path.realpath(path)))]
+    return any(is_same_file(file_path(each), folder) for each in above)
+
+
+def is_ours_or_empty(path: str) -> bool:
+    return is_special(path) or bool(re.match(OUR_OUTPUT, text_in(file_link(path), 2000)))
+
+
+def check_unread(path: str, crawl: Crawl) -> None:
+    """Which files the links lead to is known only after the crawl."""
+    files = (file_path(chain.end) for chain in crawl.sound_chains() if is_file(chain.end))
+    if not is_ours_or_empty(path) and any(is_same_file(path, file) for file in files):
+        raise UsageError(f"cannot write {path}: it is one of the files that this run checks")
 
 
 def check_outputs(setup: Setup) -> None:
     """Refuse any output that cannot be written, or would change something that the run reads."""
     options, mirror = setup.options, setup.mirror
     taken = [*setup.tree.targets.values(), netrc_path(), options.config, options.cookies]
-    taken += [options.ca_file, options.client_cert]
+    taken += [options.ca_file, options.client_cert, "/dev/stdin"]
     if mirror and not options.state:
         taken.append(mirror.state)
-    folders = [
-        *map(file_path, setup.tree.directories),
-        *filter(None, (options.root, options.mirror)),
-    ]
-    rotated = [f"{options.log}.{n + 1}" for n in range(options.log_rotate)]
-    for path in filter(
-        None, (options.write_baseline, options.output, options.state, options.log, *rotated)
-    ):
+    folders = list(map(file_path, setup.tree.directories))
+    folders += filter(None, (options.root, options.mirror))
+    outputs = [options.write_baseline, options.output, options.state, options.log]
+    outputs += [f"{options.log}.{n + 1}" for n in range(options.log_rotate)]
+    for path in filter(None, outputs):
         check_writable(path)
         if is_special(path):
             continue
@@ -10563,7 +10673,7 @@ def check_outputs(setup: Setup) -> None:
             raise UsageError(f"cannot write {path}: this run uses it for something else")
         # A state and a baseline are read first, which shows whether they are ours.
         is_read_first = path is options.state or (is_rewrite and not file_kind(path))
-        is_ours = is_read_first or re.match(OUR_OUTPUT, text_in(file_link(path), 2000))
+        is_ours = is_read_first or is_ours_or_empty(path)
         if not is_ours and any(is_in_folder(path, folder) for folder in folders):
             raise UsageError(f"cannot write {path}: it is one of the files that this run checks")
         taken.append(path)
@@ -10687,6 +10797,7 @@ class Run(contextlib.ExitStack):
         """Write and mail the report if it is due, and say where it went."""
         options, went = self.options, []
         if report.is_due and options.output:
+            check_unread(options.output, report.crawl)
             write_whole(options.output, render(report))
             went.append(f"written to {options.output}")
         if report.is_due and options.address:
