@@ -8,63 +8,60 @@ Facts are collected first and judged afterwards:
     targets -> Crawler (one thread, owns all state) -> Job -> worker: fetch and extract
                   ^                                                |
                   +------------------- Response <------------------+
-    Findings -> Results -> strict -> baseline -> hints -> history -> Report -> formats -> delivery
+    Crawl (plain data) -> Results -> hints -> baseline -> history -> Report -> format -> delivery
 
-A new verdict starts at REASONS, a new kind of file at EXTRACTORS, and a new format at FORMATS.
-Each section has one job and uses only the sections above it:
+To add a verdict, start at REASONS; a kind of file, at EXTRACTORS; a format, at FORMAT_NAMES. The
+comment at each names the other places. Each section has one job and uses only those above it.
 
-    Text              see below
-    Reasons           see below
-    Options           see below
-    Records           see below
-    URLs              see below
-    Actions           see below
-    Targets           see below
-    CSS               see below
-    HTML              see below
-    Markdown          see below
-    Other documents   see below
-    Sitemaps          see below
-    Robots            see below
-    Bodies            see below
-    Surveys           see below
-    Pages             see below
-    Files             see below
-    Routes            see below
-    Serving files     see below
-    Display           see below
-    Writing           see below
-    Rewriting         see below
-    Mirror            see below
-    Converting links  see below
-    Access            see below
-    Connections       see below
-    Fetching          see below
-    Workers           see below
-    Outages           see below
-    Politeness        see below
-    Store             see below
-    Scope             see below
-    Answers           see below
-    Navigation        see below
-    Verdicts          see below
-    Stand-ins         see below
-    Families          see below
-    Logins            see below
-    Crawl             see below
-    Anchors           see below
-    Results           see below
-    Completeness      see below
-    Baselines         see below
-    Hints             see below
-    History           see below
-    Report            see below
-    Formats           see below
-    Patch             see below
-    Review page       see below
-    E-mail            see below
-    Runs              see below
-    Command           see below
+Foundations:
+    Text                 decoding, and small helpers for strings
+    Records              verdicts and their reasons; Job, Response and Page
+    Options              every option, declared once; config files
+    URLs                 resolving addresses as browsers do
+    Actions              which addresses may change something when they are opened
+    Targets              what the user asked to check
+
+From a document to its links:
+    HTML and CSS         the streaming extractor
+    Markdown             CommonMark as GitHub shows it
+    Other documents      MDX, generators' extensions, notebooks and plain text
+    Sitemaps and robots  sitemap.xml and robots.txt
+    Surveys              what a page's text shows: an error, an empty shell, a login
+    Pages                from a body to a Page with absolute links
+
+The disk:
+    Files                listing files, asking git, and showing paths as they were typed
+    Routes               which source file an address on a generated site means
+    Serving files        answering Jobs from the disk, as a static host or GitHub would
+    Writing              replacing files whole, and changing addresses within them
+    Mirror               saving a site, and converting its links
+
+The network:
+    Access               cookies, passwords, proxies and certificates, and who gets them
+    Connections          kept-alive connections with deadlines, under urllib
+    Fetching             from a Job to a Response
+    Workers              thread pools, and helper processes
+    Politeness           how hard each host is asked; retries, rate limiters and outages
+
+The crawl:
+    Store                the state file
+    Scope                the user's policies
+    Navigation           getting answers, and following redirects through them
+    Verdicts             judging one link, and finding soft 404s
+    Families             ending filters and calendars that have no end
+    Logins               signing in, and proving that it held
+    Crawl                the loop that drives all of the above
+
+After the crawl:
+    Results              one for each link and missing anchor, with its places
+    Completeness         whether the run did its whole job
+    Earlier runs         baselines, and what is new or fixed
+    Reports              the Report, and its formats for terminals and programs
+    Hints and patches    what a dead link probably meant, and the diff that mends it
+    Review page          the HTML report
+    E-mail               the mailed report
+    Runs                 one run from options to delivery; the Python API
+    Command              arguments, the terminal, signals and exit statuses
 
 A script is compiled at every start, so modules that only some runs need are imported late.
 """
@@ -210,7 +207,7 @@ def match_end(pattern: re.Pattern[str], text: str, start: int) -> int:
     return match.end() if match else start
 
 
-# == Reasons =======================================================================================
+# == Records =======================================================================================
 
 # Every link gets one of four verdicts: ok, broken, unverified (it may be dead or alive) or skipped
 # (it was not requested). A reason says why a link is not ok.
@@ -266,6 +263,246 @@ REASONS = {
     "template": Reason("skipped", "a generator fills it in"),
     "baseline": Reason("skipped", "--baseline"),
 }
+
+
+# How much of a body is wanted. Each level includes those before it.
+READ_NOTHING, READ_PAGE, READ_SITEMAP, READ_TEXT = range(4)
+
+# A link as an extractor finds it: offset, tag, value, the tag as written, and the markup within.
+Found = tuple[int, str, str, str, str]
+
+
+class Links:
+    """What an extractor has found in one document so far. The links are kept in columns."""
+
+    def __init__(self) -> None:
+        self.values: list[str] = []
+        self.tags: list[str] = []
+        self.written: list[str] = []
+        self.texts: list[str] = []
+        self.lines: list[int] = []
+        self.columns: list[int] = []
+        self.anchors: list[str] = []
+        self.sheets: list[str] = []
+        self.traits: set[str] = set()
+        self.base: str | None = None
+        self.title: str | None = None
+        self.refresh: str | None = None
+        # By a link's offset, the bounds of its address where Markdown's syntax stands around it.
+        self.addresses: dict[int, tuple[int, int]] = {}
+        # Where the next stretch of text begins.
+        self.line = 1
+        self.column = 1
+
+    def add(self, found: Sequence[Found], text: str, end: int = 0) -> None:
+        """Take the links of `text`, in order. The next call goes on from offset `end`."""
+        fields: list[Any] = list(itertools.chain.from_iterable(found))  # zip(*) is slower.
+        self.tags += fields[1::5]
+        self.values += fields[2::5]
+        self.written += fields[3::5]
+        self.texts += fields[4::5]
+        line, line_start = self.line, 1 - self.column
+        lines, columns = self.lines, self.columns
+        previous = 0
+        for offset in (*fields[::5], end):
+            newline = text.rfind("\n", previous, offset)
+            if newline >= 0:
+                line += text.count("\n", previous, offset)
+                line_start = newline + 1
+            lines.append(line)
+            columns.append(offset - line_start + 1)
+            previous = offset
+        self.line, self.column = lines.pop(), columns.pop()
+
+    def add_at(self, line: int, column: int, tag: str, value: str, written: str) -> None:
+        self.line, self.column = line, column
+        self.add([(0, tag, value, written, "")], "")
+
+    def offsets_in(self, text: str) -> list[int]:
+        starts = [0, *(match.end() for match in compiled("\n").finditer(text))]
+        return [starts[line - 1] + column - 1 for line, column in zip(self.lines, self.columns)]
+
+    def keep_tags(self, tags: Collection[str]) -> None:
+        wanted = [tag in tags for tag in self.tags]
+        columns: list[list[Any]] = [self.values, self.tags, self.written, self.texts]
+        for column in *columns, self.lines, self.columns:
+            column[:] = itertools.compress(column, wanted)
+        self.sheets = sorted(set(self.sheets).intersection(self.values))
+
+
+class Trait:
+    """What a page may show about itself, beside its links."""
+
+    NOFOLLOW = "nofollow"
+    SIGN_IN = "sign-in"  # It offers a way to sign in.
+    SIGN_OUT = "sign-out"
+    SOURCE = "source"  # A site generator turns it into the real page.
+    DYNAMIC = "dynamic"  # The generator adds content that we cannot see, such as an include.
+    SCRIPT = "script"
+    BLANK = "blank"  # It has no text.
+    DRAWN = "drawn"  # It is an empty shell, whose content a script draws.
+    ERROR = "error"  # It says that it is an error page.
+    UPGRADES = "upgrades"  # It tells browsers to load its http addresses by https.
+
+
+class Source(NamedTuple):
+    """One occurrence of a link. Lines and columns count characters, from 1."""
+
+    page: str
+    line: int
+    column: int
+    tag: str
+    text: str
+    html: str | None = None  # The tag as written, with --show-source.
+
+
+class Page(NamedTuple):
+    """The links that a document uses and the anchors that it defines.
+
+    A site has millions of occurrences of links, so they are packed, and unpacked only for a report.
+    """
+
+    kind: str  # A key of EXTRACTORS, or text, urlset or sitemapindex.
+    packed_links: str
+    packed_places: bytes  # Every line, then every column.
+    packed_markup: bytes  # Every tag, then every tag as written, then every text; or none.
+    anchors: frozenset[str] = frozenset()
+    flagged: Sequence[Flagged] = ()
+    sheets: Sequence[str] = ()  # Links that load a stylesheet.
+    controls: Sequence[str] = ()  # Links that are only there for a script to act on.
+    padded: Sequence[int] = ()  # Occurrences with white space around their value.
+    rooted: Sequence[str] = ()  # In a file, the links that were written from the root.
+    refresh: str | None = None  # Where it sends its readers on to.
+    title: str = ""
+    traits: Sequence[str] = ()
+    # The next three are there only if the page was surveyed, that is, if its text was read too.
+    assets: Sequence[str] = ()  # Links that load a script, a style or an image.
+    fingerprints: Sequence[str] = ()  # Pages that say the same have one in common.
+    words: str | None = None  # A hash of each of its words, if the job wanted them.
+    text: str = ""  # The whole body, at READ_TEXT,
+    charset: str = ""  # and the codec that it was decoded with.
+
+    @property
+    def links(self) -> list[str]:
+        """The absolute link of each occurrence. That of a flagged one is empty."""
+        return self.packed_links.split("\n") if self.packed_links else []
+
+    def resembles(self, other: Page | None) -> bool:
+        return bool(other and set(self.fingerprints).intersection(other.fingerprints))
+
+
+class Job(NamedTuple):
+    """One request. A link that redirects takes a job for each hop."""
+
+    url: str
+    read: int = READ_NOTHING
+    purpose: str = ""  # Empty for a link. Jobs with different purposes never share an answer.
+    survey: bool = False  # Read the page's text too, even if it is served ready-made.
+    wants_words: bool = False
+    peek: bool = False  # Fetch no more than it takes to see that the URL exists.
+    save: bool = False
+    is_start: bool = False  # It is for a start URL, whose answer may renew the user's cookies.
+    cookie: str = ""
+    has_new_cookie: bool = False  # An earlier hop of the same link has set one.
+    condition: tuple[str, str] | None = None  # The header that asks "only if changed".
+    form: tuple[str, bytes] | None = None  # The type and the body of a POST.
+
+    @property
+    def key(self) -> str:
+        """Jobs with the same key ask the same question."""
+        key = f"{self.purpose} {self.url}" if self.purpose else self.url
+        return f"{key} {self.cookie}" if self.has_new_cookie else key
+
+    @property
+    def is_test(self) -> bool:
+        """Whether it only tests the site, so that its answer is neither counted nor stored."""
+        return self.purpose not in ("", "robots")
+
+
+class Timing(NamedTuple):
+    latency: float = 0.0  # Seconds from a request to the head of its answer.
+    is_reused: bool = False  # Its connection had served before.
+
+
+class Response(NamedTuple):
+    """The facts about one hop. Judging them comes later."""
+
+    status: int | None = None
+    location: str | None = None
+    page: Page | None = None
+    covers: int = READ_TEXT  # The highest level of reading for which this answer is enough.
+    error: str | None = None  # A key of REASONS.
+    detail: str = ""
+    transient: bool = False  # The error may pass, as a time-out or a reset may.
+    retry_after: float = 0.0
+    timing: Timing = Timing()
+    cookies: Sequence[str] = ()
+    condition: tuple[str, str] | None = None
+    saved: int | None = None  # The size of the mirrored file.
+    ready_made: bool = False  # It is a file or comes from a cache, so it costs the server little.
+    cached: bool = False  # An earlier run was told this, and this run has not asked.
+    abandoned: bool = False  # Its host was given up before this had its chance.
+
+    @property
+    def is_page(self) -> bool:
+        """Whether the body has links, be it read or not."""
+        return bool(self.page) or self.covers == READ_NOTHING
+
+    @property
+    def retryable(self) -> bool:
+        if self.error:
+            return self.transient
+        return self.status == 429 or 500 <= (self.status or 0) < 600
+
+    def answers(self, job: Job) -> bool:
+        """Say whether this tells all that the job wants to know."""
+        page = self.page
+        if page and page.kind == "html":
+            lacks_survey = job.survey and not page.fingerprints
+            if lacks_survey or (job.wants_words and page.words is None):
+                return False
+        return self.covers >= job.read
+
+
+class Flag(enum.Enum):
+    """Why an occurrence of a link needs no request, as the reason and the status that it gets."""
+
+    MALFORMED = "bad-url", None
+    UNROOTED = "ignored", None  # It is from the root, and the root is unknown or is GitHub's.
+    OUTSIDE = "status", 404, "outside the repository or the site"
+    FOLDER = None, 200  # GitHub lists a folder, even if it has no index page.
+    TEMPLATE = "template", None
+    UNBUILT = "unbuilt", None
+    LOST = "status", 404, "no file has this address, though its neighbours are found"
+    MIXED = "mixed-content", None, "browsers block it on an https page"
+    EXCUSED = "excused", None
+    UNCHANGED = "unchanged", None
+
+    def __init__(self, reason: str | None, status: int | None, detail: str = "") -> None:
+        self.response = Response(status, error=reason, detail=detail)
+
+    @property
+    def is_resolved(self) -> bool:
+        """Whether the link is absolute. Any other is kept and shown as it was written."""
+        return self in (Flag.OUTSIDE, Flag.FOLDER, Flag.MIXED, Flag.UNCHANGED)
+
+
+class Flagged(NamedTuple):
+    occurrence: int  # Its number on its page, from 0.
+    flag: Flag
+    link: str
+
+
+class Redirect(NamedTuple):
+    status: int
+    url: str
+
+
+class Unreadable(Exception):
+    """A request or its body failed, for one of the reasons that a Result can give."""
+
+    def __init__(self, reason: str, detail: str = "", transient: bool = False) -> None:
+        self.response = Response(error=reason, detail=detail, transient=transient)
 
 
 # == Options =======================================================================================
@@ -697,248 +934,6 @@ def format_of(options: Options) -> str:
     return options.format or named or ("plain" if options.address else "lines")
 
 
-# == Records =======================================================================================
-
-# How much of a body is wanted. Each level includes those before it.
-READ_NOTHING, READ_PAGE, READ_SITEMAP, READ_TEXT = range(4)
-
-# A link as an extractor finds it: offset, tag, value, the tag as written, and the markup within.
-Found = tuple[int, str, str, str, str]
-
-
-class Links:
-    """What an extractor has found in one document so far. The links are kept in columns."""
-
-    def __init__(self) -> None:
-        self.values: list[str] = []
-        self.tags: list[str] = []
-        self.written: list[str] = []
-        self.texts: list[str] = []
-        self.lines: list[int] = []
-        self.columns: list[int] = []
-        self.anchors: list[str] = []
-        self.sheets: list[str] = []
-        self.traits: set[str] = set()
-        self.base: str | None = None
-        self.title: str | None = None
-        self.refresh: str | None = None
-        # By a link's offset, the bounds of its address where Markdown's syntax stands around it.
-        self.addresses: dict[int, tuple[int, int]] = {}
-        # Where the next stretch of text begins.
-        self.line = 1
-        self.column = 1
-
-    def add(self, found: Sequence[Found], text: str, end: int = 0) -> None:
-        """Take the links of `text`, in order. The next call goes on from offset `end`."""
-        fields: list[Any] = list(itertools.chain.from_iterable(found))  # zip(*) is slower.
-        self.tags += fields[1::5]
-        self.values += fields[2::5]
-        self.written += fields[3::5]
-        self.texts += fields[4::5]
-        line, line_start = self.line, 1 - self.column
-        lines, columns = self.lines, self.columns
-        previous = 0
-        for offset in (*fields[::5], end):
-            newline = text.rfind("\n", previous, offset)
-            if newline >= 0:
-                line += text.count("\n", previous, offset)
-                line_start = newline + 1
-            lines.append(line)
-            columns.append(offset - line_start + 1)
-            previous = offset
-        self.line, self.column = lines.pop(), columns.pop()
-
-    def add_at(self, line: int, column: int, tag: str, value: str, written: str) -> None:
-        self.line, self.column = line, column
-        self.add([(0, tag, value, written, "")], "")
-
-    def offsets_in(self, text: str) -> list[int]:
-        starts = [0, *(match.end() for match in compiled("\n").finditer(text))]
-        return [starts[line - 1] + column - 1 for line, column in zip(self.lines, self.columns)]
-
-    def keep_tags(self, tags: Collection[str]) -> None:
-        wanted = [tag in tags for tag in self.tags]
-        columns: list[list[Any]] = [self.values, self.tags, self.written, self.texts]
-        for column in *columns, self.lines, self.columns:
-            column[:] = itertools.compress(column, wanted)
-        self.sheets = sorted(set(self.sheets).intersection(self.values))
-
-
-class Trait:
-    """What a page may show about itself, beside its links."""
-
-    NOFOLLOW = "nofollow"
-    SIGN_IN = "sign-in"  # It offers a way to sign in.
-    SIGN_OUT = "sign-out"
-    SOURCE = "source"  # A site generator turns it into the real page.
-    DYNAMIC = "dynamic"  # The generator adds content that we cannot see, such as an include.
-    SCRIPT = "script"
-    BLANK = "blank"  # It has no text.
-    DRAWN = "drawn"  # It is an empty shell, whose content a script draws.
-    ERROR = "error"  # It says that it is an error page.
-    UPGRADES = "upgrades"  # It tells browsers to load its http addresses by https.
-
-
-class Source(NamedTuple):
-    """One occurrence of a link. Lines and columns count characters, from 1."""
-
-    page: str
-    line: int
-    column: int
-    tag: str
-    text: str
-    html: str | None = None  # The tag as written, with --show-source.
-
-
-class Page(NamedTuple):
-    """The links that a document uses and the anchors that it defines.
-
-    A site has millions of occurrences of links, so they are packed, and unpacked only for a report.
-    """
-
-    kind: str  # A key of EXTRACTORS, or text, urlset or sitemapindex.
-    packed_links: str
-    packed_places: bytes  # Every line, then every column.
-    packed_markup: bytes  # Every tag, then every tag as written, then every text; or none.
-    anchors: frozenset[str] = frozenset()
-    flagged: Sequence[Flagged] = ()
-    sheets: Sequence[str] = ()  # Links that load a stylesheet.
-    controls: Sequence[str] = ()  # Links that are only there for a script to act on.
-    padded: Sequence[int] = ()  # Occurrences with white space around their value.
-    rooted: Sequence[str] = ()  # In a file, the links that were written from the root.
-    refresh: str | None = None  # Where it sends its readers on to.
-    title: str = ""
-    traits: Sequence[str] = ()
-    # The next three are there only if the page was surveyed, that is, if its text was read too.
-    assets: Sequence[str] = ()  # Links that load a script, a style or an image.
-    fingerprints: Sequence[str] = ()  # Pages that say the same have one in common.
-    words: str | None = None  # A hash of each of its words, if the job wanted them.
-    text: str = ""  # The whole body, at READ_TEXT,
-    charset: str = ""  # and the codec that it was decoded with.
-
-    @property
-    def links(self) -> list[str]:
-        """The absolute link of each occurrence. That of a flagged one is empty."""
-        return self.packed_links.split("\n") if self.packed_links else []
-
-    def resembles(self, other: Page | None) -> bool:
-        return bool(other and set(self.fingerprints).intersection(other.fingerprints))
-
-
-class Job(NamedTuple):
-    """One request. A link that redirects takes a job for each hop."""
-
-    url: str
-    read: int = READ_NOTHING
-    purpose: str = ""  # Empty for a link. Jobs with different purposes never share an answer.
-    survey: bool = False  # Read the page's text too, even if it is served ready-made.
-    wants_words: bool = False
-    peek: bool = False  # Fetch no more than it takes to see that the URL exists.
-    save: bool = False
-    is_start: bool = False  # It is for a start URL, whose answer may renew the user's cookies.
-    cookie: str = ""
-    has_new_cookie: bool = False  # An earlier hop of the same link has set one.
-    condition: tuple[str, str] | None = None  # The header that asks "only if changed".
-    form: tuple[str, bytes] | None = None  # The type and the body of a POST.
-
-    @property
-    def key(self) -> str:
-        """Jobs with the same key ask the same question."""
-        key = f"{self.purpose} {self.url}" if self.purpose else self.url
-        return f"{key} {self.cookie}" if self.has_new_cookie else key
-
-    @property
-    def is_test(self) -> bool:
-        """Whether it only tests the site, so that its answer is neither counted nor stored."""
-        return self.purpose not in ("", "robots")
-
-
-class Timing(NamedTuple):
-    latency: float = 0.0  # Seconds from a request to the head of its answer.
-    is_reused: bool = False  # Its connection had served before.
-
-
-class Response(NamedTuple):
-    """The facts about one hop. Judging them comes later."""
-
-    status: int | None = None
-    location: str | None = None
-    page: Page | None = None
-    covers: int = READ_TEXT  # The highest level of reading for which this answer is enough.
-    error: str | None = None  # A key of REASONS.
-    detail: str = ""
-    transient: bool = False  # The error may pass, as a time-out or a reset may.
-    retry_after: float = 0.0
-    timing: Timing = Timing()
-    cookies: Sequence[str] = ()
-    condition: tuple[str, str] | None = None
-    saved: int | None = None  # The size of the mirrored file.
-    ready_made: bool = False  # It is a file or comes from a cache, so it costs the server little.
-    cached: bool = False  # An earlier run was told this, and this run has not asked.
-    abandoned: bool = False  # Its host was given up before this had its chance.
-
-    @property
-    def is_page(self) -> bool:
-        """Whether the body has links, be it read or not."""
-        return bool(self.page) or self.covers == READ_NOTHING
-
-    @property
-    def retryable(self) -> bool:
-        if self.error:
-            return self.transient
-        return self.status == 429 or 500 <= (self.status or 0) < 600
-
-    def answers(self, job: Job) -> bool:
-        """Say whether this tells all that the job wants to know."""
-        page = self.page
-        if page and page.kind == "html":
-            lacks_survey = job.survey and not page.fingerprints
-            if lacks_survey or (job.wants_words and page.words is None):
-                return False
-        return self.covers >= job.read
-
-
-class Flag(enum.Enum):
-    """Why an occurrence of a link needs no request, as the reason and the status that it gets."""
-
-    MALFORMED = "bad-url", None
-    UNROOTED = "ignored", None  # It is from the root, and the root is unknown or is GitHub's.
-    OUTSIDE = "status", 404, "outside the repository or the site"
-    FOLDER = None, 200  # GitHub lists a folder, even if it has no index page.
-    TEMPLATE = "template", None
-    UNBUILT = "unbuilt", None
-    LOST = "status", 404, "no file has this address, though its neighbours are found"
-    MIXED = "mixed-content", None, "browsers block it on an https page"
-    EXCUSED = "excused", None
-    UNCHANGED = "unchanged", None
-
-    def __init__(self, reason: str | None, status: int | None, detail: str = "") -> None:
-        self.response = Response(status, error=reason, detail=detail)
-
-    @property
-    def is_resolved(self) -> bool:
-        """Whether the link is absolute. Any other is kept and shown as it was written."""
-        return self in (Flag.OUTSIDE, Flag.FOLDER, Flag.MIXED, Flag.UNCHANGED)
-
-
-class Flagged(NamedTuple):
-    occurrence: int  # Its number on its page, from 0.
-    flag: Flag
-    link: str
-
-
-class Redirect(NamedTuple):
-    status: int
-    url: str
-
-
-class Unreadable(Exception):
-    """A request or its body failed, for one of the reasons that a Result can give."""
-
-    def __init__(self, reason: str, detail: str = "", transient: bool = False) -> None:
-        self.response = Response(error=reason, detail=detail, transient=transient)
-
-
 # == URLs ==========================================================================================
 
 # A link is an absolute address in one ASCII string without white space: a web URL, the path of a
@@ -1160,9 +1155,7 @@ def is_loopback(host: str) -> bool:
 
 def is_home_page(url: str) -> bool:
     """Say whether a URL's path is that of a site's front page, in any language."""
-    return bool(
-        compiled(r"(?i)(?:/[a-z]{2}(?:[-_][a-z]{2})?)?(?:/home)?").fullmatch(page_name(url))
-    )
+    return bool(re.fullmatch(r"(?i)(?:/[a-z]{2}(?:[-_][a-z]{2})?)?(?:/home)?", page_name(url)))
 
 
 def ending_of(link: str) -> str:
@@ -1320,7 +1313,7 @@ def query_reads(url: str) -> bool:
 
 
 def shape_of(url: str) -> tuple[str, frozenset[tuple[str, str]]]:
-    """Return what URLs of one kind have in common: the path, the keys, and values that are words."""
+    """Return what URLs of one kind share: the path, the keys, and values that are words."""
     pairs = ((key, "" if compiled(ID).fullmatch(v) else v) for key, v in parameters_of(url))
     return url.partition("?")[0], frozenset(pairs)
 
@@ -1448,7 +1441,7 @@ def listed_targets(text: str) -> list[str]:
     return list(filter(None, lines))
 
 
-# == CSS ===========================================================================================
+# == HTML and CSS ==================================================================================
 
 # Every part may end at the end of the text, so that nothing unfinished is scanned twice. The
 # bounds on repeated groups, here and below, bound the memory that the pattern engine takes.
@@ -1497,8 +1490,6 @@ def stylesheet_links(css: str) -> Links:
     links.sheets += [link[2] for link, imported in found if imported]
     return links
 
-
-# == HTML ==========================================================================================
 
 # A page is read in two tiers. One pattern steps over the markup that can hold no link, and takes
 # the plain `<a href>` and the plain id, which between them are nearly all that matters. Wherever it
@@ -2021,9 +2012,8 @@ QUOTE = 0  # Among open containers; a list item is the indent of its content.
 
 
 def unescape_markdown(text: str) -> str:
-    return compiled(ESCAPED + r"|&#?\w{1,32};").sub(
-        lambda m: m[1] or unescape_attribute(m[0]), text
-    )
+    escapes = compiled(ESCAPED + r"|&#?\w{1,32};")
+    return escapes.sub(lambda match: match[1] or unescape_attribute(match[0]), text)
 
 
 def destination_at(text: str, start: int) -> tuple[str, int] | None:
@@ -2366,10 +2356,9 @@ class InlineFinder:
         self.words.append(literal.replace("_", "\0").replace("&", "&amp;"))
         return end
 
-    def add(self, tag: str, value: str, start: int, end: int, label: str = "") -> None:
-        self.place(
-            tag, value, self.offset + start, self.text[start : min(end, start + 1000)], label
-        )
+    def add(self, tag: str, value: str, start: int, end: int) -> None:
+        written = self.text[start : min(end, start + 1000)]
+        self.place(tag, value, self.offset + start, written, "")
 
     def place(self, tag: str, value: str, offset: int, written: str, label: str) -> None:
         if value or tag == "a":
@@ -2466,9 +2455,8 @@ class InlineFinder:
         host = compiled(r"\w[-\w.]{0,255}").match(self.text, end)
         if self.brackets or not host or "_" in "".join(host[0].rstrip("_.").split(".")[-2:]):
             return self.keep(self.text[start:end], end)
-        address = trim_punctuation(
-            self.text[start : match_end(compiled(BARE_REST), self.text, end)]
-        )
+        word_end = match_end(compiled(BARE_REST), self.text, end)
+        address = trim_punctuation(self.text[start:word_end])
         scheme = "http://" if address.startswith("www") else ""
         self.add("a", scheme + address, start, start + len(address))
         return self.keep(address, start + len(address))
@@ -2577,7 +2565,8 @@ TEMPLATE_CODE = (
 )
 JSON_CHARACTER = r"(?i)\\ud[89ab]..\\ud[c-f]..|\\u....|\\.|."
 # MDX's comments and statements. Code is matched too, so that it is stepped over.
-MDX_CODE = rf"""(?mx) ^[ ]*(`{{3,}}|~{{3,}})(?!mdx-code-block)[^`\n]*\n(?s:.*?)(?:^[ ]*\1|\Z)(?P<fence>)
+MDX_CODE = rf"""(?mx)
+      ^[ ]*(`{{3,}}|~{{3,}})(?!mdx-code-block)[^`\n]*\n(?s:.*?)(?:^[ ]*\1|\Z)(?P<fence>)
     | (?:{CODE_SPAN})(?P<span>)
     | \{{/\*(?![ ]*\#)(?:(?!\*/|\{{/\*)[\s\S])*\*/\s*\}}
     | ^(?:import|export)[ ](?s:(?!```).)*?(?=\n\n|\n```|\Z)"""
@@ -2634,9 +2623,7 @@ def document_links(text: str, is_source: bool, is_mdx: bool) -> Links:
     if dialect.is_source:
         text = compiled(PLACEHOLDER).sub(as_one_word, blanked(TEMPLATE_CODE, text))
     document = BlockFinder(text, dialect)
-    links = links_in_blocks(
-        document, text, other_links(document.blocks) if dialect.is_source else ()
-    )
+    links = links_in_blocks(document, text, other_links(document.blocks) if is_source else ())
     for column in links.values, links.written, links.texts:
         column[:] = [cell.replace(SPACE_IN_PLACEHOLDER, " ") for cell in column]
     links.anchors += front_matter(text).get("title", ())
@@ -2729,7 +2716,7 @@ def prose_links(text: str) -> Links:
     return links
 
 
-# == Sitemaps ======================================================================================
+# == Sitemaps and robots ===========================================================================
 
 SITEMAP_KINDS = "urlset", "sitemapindex"
 SITEMAP_SIZE = 50 * 2**20  # The most that the protocol allows.
@@ -2781,15 +2768,13 @@ class SitemapParser:
             self.kind = tag
         self.open.append(tag)
         self.pieces.clear()
-        self.place = self.expat.CurrentLineNumber, self.expat.CurrentColumnNumber
+        line, column = self.expat.CurrentLineNumber, self.expat.CurrentColumnNumber
+        self.place = line + self.blank_lines, column + 1
 
     def end(self, _: str) -> None:
         if self.open.pop() == "loc" and len(self.open) == 2:
             value = "".join(self.pieces).strip()
-            line, column = self.place
-            self.links.add_at(
-                line + self.blank_lines, column + 1, "loc", value, f"<loc>{value}</loc>"
-            )
+            self.links.add_at(*self.place, "loc", value, f"<loc>{value}</loc>")
 
 
 def text_sitemap_links(text: str) -> Links | None:
@@ -2802,8 +2787,6 @@ def text_sitemap_links(text: str) -> Links | None:
             links.add_at(number, 1, "loc", line, line)
     return links if links.values else None
 
-
-# == Robots ========================================================================================
 
 ROBOTS_SIZE = 500 * 1024  # RFC 9309 asks for this much to be read, and lets the rest go.
 ROBOTS_LINE = r"(?m)^[ \t]*([a-zA-Z-]+)[ \t]*:([^#\n]*)"
@@ -2880,7 +2863,122 @@ class Robots:
         return path == "/robots.txt" or next(verdicts, True)
 
 
-# == Bodies ========================================================================================
+# == Surveys =======================================================================================
+
+# To survey a page is to read its text as well as its links. That tells whether it is an error page,
+# an empty shell or a copy of another page, and whether we are signed in. It takes longer than the
+# links do, so a page that is served ready-made is surveyed only if its job asks for that.
+
+LEADING_TAGS = "a", "area", "frame", "iframe"
+MOST_SHELL_LINKS = 3
+WORD = r"\b[^\W\d]+\b"
+SAYS_ERROR = (
+    r"(?i)\b(?:404|410|error|oops|not.?found|no such|no longer (?:exists|available)|introuvable"
+    r"|(?:\w{1,6}n.t|(?:can)?not|unable to) (?:be )?(?:find|found|exist)"
+    r"|nicht gefunden|no encontrad[ao])\b"
+)
+EMPTY_ELEMENT = r"(?i)<(div|main|[a-z]+-[-a-z]+)\b[^<>]{0,300}>\s*</\1>"
+# A start tag that a person can press or submit, and its content.
+CONTROL = r"""(?isx) (<(?:a|button|form|input)\s[^<>]*>|<button>)
+    ((?:(?!</?(?:a|button|form|input)\b).){0,3000})"""
+ADDRESS_ATTRIBUTES = "href", "action", "formaction", "data-url", "hx-post"
+# A wiki's page in a namespace other than that of its commands, or a page of a manual.
+ARTICLE = (
+    r"(?i)[/=](?!e?sp[eé][cz])\w+:[\w:]+(?:&|$)|/(?:docs?|help|howto|manual|wiki)/[-\w]+(?:\?|/?$)"
+)
+
+
+def survey(markup: str, links: Links, job: Job) -> tuple[list[str], str | None]:
+    """Add to a page's traits. Return its fingerprints, and its words if the job wants them."""
+    text = visible_text(markup)
+    headings = compiled(r"(?is)<h[12]\b[^<>]*>(.{0,300}?)</h").findall(markup)[:2]
+    prominent = " ".join([links.title or "", *headings, text if len(text) < 500 else ""])
+    if not text:
+        links.traits.add(Trait.BLANK)
+    if is_shell(markup, text, links, job.url):
+        links.traits.add(Trait.DRAWN)
+    if compiled(SAYS_ERROR).search(without_echo(prominent, job.url)):
+        links.traits.add(Trait.ERROR)
+    words = hashed_words(f"{links.title or ''} {text}") if job.wants_words else None
+    return fingerprints(text, links, job.url), words
+
+
+def hashed_words(text: str) -> str:
+    """Words are only ever compared, and hashes keep a private page's text out of the state file."""
+    plain = (token for token in set(text.lower().split()) if not compiled(r"\d").search(token))
+    words = set(compiled(WORD).findall(" ".join(plain)))  # No part of a request's id is a word.
+    return " ".join([f"{zlib.crc32(word.encode(errors='replace')):x}" for word in words])
+
+
+def fingerprints(text: str, links: Links, url: str) -> list[str]:
+    """An error page may repeat the address that was asked for, the time or a request's id. So
+    numbers are left out, and there are fingerprints with and without the address.
+    """
+    whole = without_echo(" ".join([links.title or "", text, *links.values]), "")
+    gist = without_echo(whole, url)
+    versions = {whole, gist}
+    if (name := "".join(segments_of(url)[-1:]).lower()) and name in gist:
+        versions.add(compiled(r"[-\w.]+").sub(lambda m: "" if m[0] == name else m[0], gist))
+    if compiled(SAYS_ERROR).search(title := without_echo(links.title or "", url)):
+        versions.add(title)  # The rest of an error page may be suggestions that change.
+    return [digest(" ".join(compiled(WORD).findall(version))) for version in versions]
+
+
+def without_echo(text: str, url: str) -> str:
+    """Return a text in lower case, less any mention of a URL or its path."""
+    text = unquote(unescape_attribute(text)).lower()
+    for echo in url, path_of(url), path_of(url).partition("?")[0]:
+        text = text.replace(unquote(echo).lower(), " ") if len(echo) > 1 else text
+    return text
+
+
+def may_be_shell(links: Links) -> bool:
+    """A quick test, which spares most pages the survey."""
+    return Trait.SCRIPT in links.traits and links.tags.count("a") <= 3 * MOST_SHELL_LINKS
+
+
+def is_shell(markup: str, text: str, links: Links, url: str) -> bool:
+    """A shell has scripts and next to no text. If it has a few links to other pages of its site,
+    it must also have an empty element for the scripts to draw in.
+    """
+    if not may_be_shell(links) or len(text) >= 200 or links.refresh:
+        return False
+    values = (trim(value) for tag, value in zip(links.tags, links.values) if tag in LEADING_TAGS)
+    targets = {resolve(value, url) for value in values if value[:1] not in "#"}
+    onward = [target for target in targets if site_of(target) == site_of(url)]
+    if compiled(EMPTY_ELEMENT).search(markup):
+        return len(onward) <= MOST_SHELL_LINKS
+    return not onward and (len(text) < 20 or {"a", "img"}.isdisjoint(links.tags))
+
+
+def login_traits(markup: str, url: str) -> Iterator[str]:
+    """Yield a trait for each link, button or form that offers to sign out or in."""
+    markup = compiled(r"(?is)<script\b.*?(?:</script|$)|<!--.*?(?:-->|$)").sub("", markup)
+    for tag, content in set(compiled(CONTROL).findall(markup)):
+        element = element_of(tag)
+        attributes = element.attributes
+        label = visible_text(content) if element.tag in ("a", "button") else ""
+        if attributes.get("type", "").lower() in ("submit", "button"):
+            label = label or attributes.get("value", "")
+        written = next(filter(None, map(attributes.get, ADDRESS_ATTRIBUTES)), "")
+        link = resolve(trim(written).partition("#")[0], url)
+        address = link if site_of(link) == site_of(url) and link != url else ""
+        if trait := login_trait(label or attributes.get("aria-label", ""), address):
+            yield trait
+
+
+@functools.lru_cache(maxsize=4096)
+def login_trait(label: str, url: str) -> str | None:
+    """An article about signing out must not pass for a way to do it, as that proves the login."""
+    if any(map(says_sign_out, [label, *names_in(url)])):
+        return None if compiled(ARTICLE).search(unquote(path_of(url))) else Trait.SIGN_OUT
+    return Trait.SIGN_IN if says_sign_in(label) or signs_in(url) else None
+
+
+# == Pages =========================================================================================
+
+# A body becomes a Page in four steps: it is decoded, an extractor finds its links, a linker makes
+# them absolute, and those that need no request are flagged.
 
 CHUNK = 1 << 16
 # Labels and Python codecs that mean another codec on the web.
@@ -3007,125 +3105,8 @@ def looks_like_html(head: bytes) -> bool:
     return bool(re.match(rb"(?i)(?:\xef\xbb\xbf)?\s*<(?:!--|(?:%b)[\s>])" % tags, head))
 
 
-# == Surveys =======================================================================================
-
-# To survey a page is to read its text as well as its links. That tells whether it is an error page,
-# an empty shell or a copy of another page, and whether we are signed in. It takes longer than the
-# links do, so a page that is served ready-made is surveyed only if its job asks for that.
-
-LEADING_TAGS = "a", "area", "frame", "iframe"
-MOST_SHELL_LINKS = 3
-WORD = r"\b[^\W\d]+\b"
-SAYS_ERROR = (
-    r"(?i)\b(?:404|410|error|oops|not.?found|no such|no longer (?:exists|available)|introuvable"
-    r"|(?:\w{1,6}n.t|(?:can)?not|unable to) (?:be )?(?:find|found|exist)"
-    r"|nicht gefunden|no encontrad[ao])\b"
-)
-EMPTY_ELEMENT = r"(?i)<(div|main|[a-z]+-[-a-z]+)\b[^<>]{0,300}>\s*</\1>"
-# A start tag that a person can press or submit, and its content.
-CONTROL = r"(?is)(<(?:a|button|form|input)\s[^<>]*>|<button>)((?:(?!</?(?:a|button|form|input)\b).){0,3000})"
-ADDRESS_ATTRIBUTES = "href", "action", "formaction", "data-url", "hx-post"
-# A wiki's page in a namespace other than that of its commands, or a page of a manual.
-ARTICLE = (
-    r"(?i)[/=](?!e?sp[eé][cz])\w+:[\w:]+(?:&|$)|/(?:docs?|help|howto|manual|wiki)/[-\w]+(?:\?|/?$)"
-)
-
-
-def survey(markup: str, links: Links, job: Job) -> tuple[list[str], str | None]:
-    """Add to a page's traits. Return its fingerprints, and its words if the job wants them."""
-    text = visible_text(markup)
-    headings = compiled(r"(?is)<h[12]\b[^<>]*>(.{0,300}?)</h").findall(markup)[:2]
-    prominent = " ".join([links.title or "", *headings, text if len(text) < 500 else ""])
-    if not text:
-        links.traits.add(Trait.BLANK)
-    if is_shell(markup, text, links, job.url):
-        links.traits.add(Trait.DRAWN)
-    if compiled(SAYS_ERROR).search(without_echo(prominent, job.url)):
-        links.traits.add(Trait.ERROR)
-    words = hashed_words(f"{links.title or ''} {text}") if job.wants_words else None
-    return fingerprints(text, links, job.url), words
-
-
-def hashed_words(text: str) -> str:
-    """Words are only ever compared, and hashes keep a private page's text out of the state file."""
-    plain = (token for token in set(text.lower().split()) if not compiled(r"\d").search(token))
-    words = set(compiled(WORD).findall(" ".join(plain)))  # No part of a request's id is a word.
-    return " ".join([f"{zlib.crc32(word.encode(errors='replace')):x}" for word in words])
-
-
-def fingerprints(text: str, links: Links, url: str) -> list[str]:
-    """An error page may repeat the address that was asked for, the time or a request's id. So
-    numbers are left out, and there are fingerprints with and without the address.
-    """
-    whole = without_echo(" ".join([links.title or "", text, *links.values]), "")
-    gist = without_echo(whole, url)
-    versions = {whole, gist}
-    if (name := "".join(segments_of(url)[-1:]).lower()) and name in gist:
-        versions.add(compiled(r"[-\w.]+").sub(lambda m: "" if m[0] == name else m[0], gist))
-    if compiled(SAYS_ERROR).search(title := without_echo(links.title or "", url)):
-        versions.add(title)  # The rest of an error page may be suggestions that change.
-    return [digest(" ".join(compiled(WORD).findall(version))) for version in versions]
-
-
-def without_echo(text: str, url: str) -> str:
-    """Return a text in lower case, less any mention of a URL or its path."""
-    text = unquote(unescape_attribute(text)).lower()
-    for echo in url, path_of(url), path_of(url).partition("?")[0]:
-        text = text.replace(unquote(echo).lower(), " ") if len(echo) > 1 else text
-    return text
-
-
-def may_be_shell(links: Links) -> bool:
-    """A quick test, which spares most pages the survey."""
-    return Trait.SCRIPT in links.traits and links.tags.count("a") <= 3 * MOST_SHELL_LINKS
-
-
-def is_shell(markup: str, text: str, links: Links, url: str) -> bool:
-    """A shell has scripts and next to no text. If it has a few links to other pages of its site,
-    it must also have an empty element for the scripts to draw in.
-    """
-    if not may_be_shell(links) or len(text) >= 200 or links.refresh:
-        return False
-    values = (trim(value) for tag, value in zip(links.tags, links.values) if tag in LEADING_TAGS)
-    targets = {resolve(value, url) for value in values if value[:1] not in "#"}
-    onward = [target for target in targets if site_of(target) == site_of(url)]
-    if compiled(EMPTY_ELEMENT).search(markup):
-        return len(onward) <= MOST_SHELL_LINKS
-    return not onward and (len(text) < 20 or {"a", "img"}.isdisjoint(links.tags))
-
-
-def login_traits(markup: str, url: str) -> Iterator[str]:
-    """Yield a trait for each link, button or form that offers to sign out or in."""
-    markup = compiled(r"(?is)<script\b.*?(?:</script|$)|<!--.*?(?:-->|$)").sub("", markup)
-    for tag, content in set(compiled(CONTROL).findall(markup)):
-        element = element_of(tag)
-        attributes = element.attributes
-        label = visible_text(content) if element.tag in ("a", "button") else ""
-        if attributes.get("type", "").lower() in ("submit", "button"):
-            label = label or attributes.get("value", "")
-        written = next(filter(None, map(attributes.get, ADDRESS_ATTRIBUTES)), "")
-        link = resolve(trim(written).partition("#")[0], url)
-        address = link if site_of(link) == site_of(url) and link != url else ""
-        if trait := login_trait(label or attributes.get("aria-label", ""), address):
-            yield trait
-
-
-@functools.lru_cache(maxsize=4096)
-def login_trait(label: str, url: str) -> str | None:
-    """An article about signing out must not pass for a way to do it, as that proves the login."""
-    if any(map(says_sign_out, [label, *names_in(url)])):
-        return None if compiled(ARTICLE).search(unquote(path_of(url))) else Trait.SIGN_OUT
-    return Trait.SIGN_IN if says_sign_in(label) or signs_in(url) else None
-
-
-# == Pages =========================================================================================
-
 ASSET_TAGS = "script", "img", "source", "style"
-BLOCKED_TAGS = (
-    "script",
-    "frame",
-    "iframe",
-)  # With stylesheets, what https pages cannot load by http.
+BLOCKED_TAGS = "script", "frame", "iframe"  # An https page cannot load these or sheets by http.
 PLACEHOLDER_MARK = r"\{[{%]|\$\{|<[?%]|%[A-Z][A-Z_]{2,}%(?![\dA-F]{2})|(?m:^\{.*\}$)"
 # The role of a footnote or of a plain link makes no control.
 CONTROL_ATTRIBUTE = r"""(?i)\s(?:onclick|data-remote|role(?!=["']?(?:doc-|link)))\s*="""
@@ -3174,9 +3155,7 @@ class Linker:
         if not link:
             raise NoRequest(Flag.MALFORMED)
         if link.endswith("/cdn-cgi/l/email-protection"):
-            return (
-                "mailto:"  # Cloudflare disguises e-mail links so, and its script turns them back.
-            )
+            return "mailto:"  # Cloudflare disguises e-mail links so, and a script turns them back.
         path = under(link, self.site_url) if self.site_url else None
         return link if path is None or link.startswith(self.preview) else self.preview + path
 
@@ -3333,9 +3312,8 @@ def unchanged(links: Links, absolute: list[str], new_lines: Collection[int]) -> 
 
 def control_links(links: Links, absolute: list[str]) -> list[str]:
     """Return the links whose every occurrence on a page is a control for a script."""
-    controls = set(
-        matching(CONTROL_ATTRIBUTE, links.written, "role", "onclick", "onClick", "data-remote")
-    )
+    needles = "role", "onclick", "onClick", "data-remote"
+    controls = set(matching(CONTROL_ATTRIBUTE, links.written, *needles))
     plain = {link for n, link in enumerate(absolute) if n not in controls} if controls else ()
     return sorted({absolute[n] for n in controls}.difference(plain))
 
@@ -3453,9 +3431,8 @@ class PageReader:
         if not self.keeps_markup:
             return b""
         written = links.written if self.options.show_source else [""] * len(links.values)
-        return without_login("\0".join([*links.tags, *written, *links.texts])).encode(
-            errors="replace"
-        )
+        markup = "\0".join([*links.tags, *written, *links.texts])
+        return without_login(markup).encode(errors="replace")
 
 
 def sources_on(page: Page, name: str, occurrences: Iterable[int]) -> Iterator[Source]:
@@ -3647,9 +3624,8 @@ class Tree:
             self.ignored[top] = set()
             with contextlib.suppress(GitError):
                 self.ignored[top] = set(git_files(top, "--others", "--ignored", "--directory"))
-        return bool(self.ignored[top]) and not self.ignored[top].isdisjoint(
-            [link, *folders_above(link)]
-        )
+        ignored = self.ignored[top]
+        return bool(ignored) and not ignored.isdisjoint([link, *folders_above(link)])
 
     def git_would_ignore(self, link: str) -> bool:
         """The same for a file that is missing, as one that the build makes would be."""
@@ -3715,9 +3691,7 @@ class Tree:
             self.names[folder] = frozenset()
             with contextlib.suppress(OSError):
                 entries = self.listing(folder).items() if self.is_directory(folder) else ()
-                self.names[folder] = frozenset(
-                    name + "/" * is_folder for name, is_folder in entries
-                )
+                self.names[folder] = frozenset(name + "/" * is_dir for name, is_dir in entries)
         return self.names[folder]
 
     def is_directory(self, link: str) -> bool | None:
@@ -3815,6 +3789,60 @@ def one_word(text: str) -> str:
     if not text.isprintable():
         text = "".join(c if c.isprintable() else quote(c, errors="surrogateescape") for c in text)
     return text.replace(" ", "%20").replace("#", "%23")
+
+
+HIDDEN = "REDACTED"
+
+
+class Display:
+    """Spells links and pages for people. Every report, log and baseline goes through it."""
+
+    def __init__(self, tree: Tree, secrets: Iterable[tuple[str, str]]) -> None:
+        self.tree = tree
+        patterns = []
+        for key, value in secrets:
+            # A word may well stand under another key too, but a token there is the same secret.
+            is_token = len(value) >= 8 and compiled(r"\d").search(value) and not value.isdecimal()
+            spellings = "|".join(map(re.escape, {value, unquote(value), quote(value, safe="")}))
+            before = "" if is_token else re.escape(key)
+            patterns.append(rf"({before}(?:=|%3[dD]))(?:{spellings})(?![-\w])")
+        self.secret = "|".join(patterns)
+
+    def redact(self, text: str) -> str:
+        """Hide the secrets of the start URLs, where they stand as the value of a parameter."""
+        if not self.secret:
+            return text
+        return compiled(self.secret).sub(lambda match: match[match.lastindex or 0] + HIDDEN, text)
+
+    def link(self, link: str) -> str:
+        """Return a link as a result shows it: one word, whose only `#` starts a fragment."""
+        if not is_file(link):
+            return self.redact(link)
+        file, mark, fragment = link.partition("#")
+        return one_word(self.tree.path_as_typed(file)) + mark + one_word(unquote(fragment))
+
+    def page(self, link: str) -> str:
+        """Return a page as a place shows it: a path that an editor can open."""
+        return printable(self.tree.path_as_typed(link)) if is_file(link) else self.redact(link)
+
+    def source(self, source: Source) -> Source:
+        if not self.secret:
+            return source
+        written = source.html and self.redact(source.html)
+        return source._replace(text=self.redact(source.text), html=written)
+
+
+def readable(url: str) -> str:
+    """Return an address with its letters as people write them. Other escapes stay."""
+
+    def letters(match: re.Match[str]) -> str:
+        with contextlib.suppress(UnicodeError):
+            data = match[1].encode() if match[1] else unquote_to_bytes(match[0])
+            text = data.decode("punycode" if match[1] else "utf-8")
+            return text if text.isprintable() and not any(map(str.isspace, text)) else match[0]
+        return match[0]
+
+    return compiled(r"(?<=[/.])xn--([-a-z0-9]{1,60})(?=[./:])|(?:%[89a-fA-F]\w)+").sub(letters, url)
 
 
 # == Routes ========================================================================================
@@ -4263,11 +4291,9 @@ class FileLinker(Linker):
         if (path := under(url, self.tree.site_url)) is not None:
             if path.count("/") > DEEPEST_LINK:
                 raise NoRequest(Flag.MALFORMED)
-            return (
-                self.link_of_path("/" + path, base)
-                if self.site
-                else respelled(self.published + path)
-            )
+            if self.site:
+                return self.link_of_path("/" + path, base)
+            return respelled(self.published + path)
         # The rest of the host is other sites', but a page that we have is surely meant.
         path = path_of(url)[1:] if origin_of(url) == origin_of(self.tree.site_url) else ""
         if path and not is_written_in_full and self.tree.serves(respelled(self.published + path)):
@@ -4329,7 +4355,7 @@ class MarkdownLinker(FileLinker):
         return quote(unquote_to_bytes(address.partition("?")[0]), safe="/:@") or "./"
 
     def find_in_site(self, site: Site, address: str, page: str, link: str) -> str:
-        """A folder with no pages in it is no route, but the program's source that a README shows."""
+        """A folder with no pages in it is no route, but source code that GitHub lists."""
         try:
             return site.find(self.route_in(address), page)
         except NoRequest:
@@ -4487,65 +4513,6 @@ class FileServer:
         return Response(200, page=page)
 
 
-# == Display =======================================================================================
-
-HIDDEN = "REDACTED"
-
-
-class Display:
-    """Spells links and pages for people. Every report, log and baseline goes through it."""
-
-    def __init__(self, tree: Tree, secrets: Iterable[tuple[str, str]]) -> None:
-        self.tree = tree
-        patterns = []
-        for key, value in secrets:
-            # A word may well stand under another key too, but a token there is the same secret.
-            is_token = len(value) >= 8 and compiled(r"\d").search(value) and not value.isdecimal()
-            spellings = "|".join(map(re.escape, {value, unquote(value), quote(value, safe="")}))
-            before = "" if is_token else re.escape(key)
-            patterns.append(rf"({before}(?:=|%3[dD]))(?:{spellings})(?![-\w])")
-        self.secret = "|".join(patterns)
-
-    def redact(self, text: str) -> str:
-        """Hide the secrets of the start URLs, where they stand as the value of a parameter."""
-        if not self.secret:
-            return text
-        return compiled(self.secret).sub(lambda match: match[match.lastindex or 0] + HIDDEN, text)
-
-    def link(self, link: str) -> str:
-        """Return a link as a result shows it: one word, whose only `#` starts a fragment."""
-        if not is_file(link):
-            return self.redact(link)
-        file, mark, fragment = link.partition("#")
-        return one_word(self.tree.path_as_typed(file)) + mark + one_word(unquote(fragment))
-
-    def page(self, link: str) -> str:
-        """Return a page as a place shows it: a path that an editor can open."""
-        return printable(self.tree.path_as_typed(link)) if is_file(link) else self.redact(link)
-
-    def source(self, source: Source) -> Source:
-        if not self.secret:
-            return source
-        written = source.html and self.redact(source.html)
-        return source._replace(text=self.redact(source.text), html=written)
-
-
-def readable(url: str) -> str:
-    """Return an address with its letters as people write them. Other escapes stay."""
-
-    def letters(match: re.Match[str]) -> str:
-        with contextlib.suppress(UnicodeError):
-            text = (
-                match[1].encode().decode("punycode")
-                if match[1]
-                else unquote(match[0], errors="strict")
-            )
-            return text if text.isprintable() and not any(map(str.isspace, text)) else match[0]
-        return match[0]
-
-    return compiled(r"(?<=[/.])xn--([-a-z0-9]{1,60})(?=[./:])|(?:%[89a-fA-F]\w)+").sub(letters, url)
-
-
 # == Writing =======================================================================================
 
 
@@ -4600,8 +4567,6 @@ def write_whole(path: str, data: bytes) -> None:
             replace_file(scratch, real_path)
 
 
-# == Rewriting =====================================================================================
-
 # The patch and the browsable mirror both put new addresses into a document and change nothing else.
 
 # The bounds of an address in a document's text, and how a new one is escaped there.
@@ -4636,10 +4601,9 @@ def spellings_within(text: str, start: int, end: int, value: str) -> Iterator[tu
         found = start - 1
         while spelled and (found := text.find(spelled, found + 1, end)) >= 0:
             before, after = text[found - 1], text[found + len(spelled) : found + len(spelled) + 1]
-            is_first, is_last = found == start, found + len(spelled) == end
-            if (is_first or before in SPACE + "\"'(,=;<") and (
-                is_last or after in SPACE + "\"'),>&"
-            ):
+            begins_here = found == start or before in SPACE + "\"'(,=;<"
+            ends_here = found + len(spelled) == end or after in SPACE + "\"'),>&"
+            if begins_here and ends_here:
                 yield found, found + len(spelled)
 
 
@@ -4907,8 +4871,6 @@ def move_if_changed(new: str, path: str) -> None:
         replace_file(new, path)
 
 
-# == Converting links ==============================================================================
-
 # A browser checks a file against these, and refuses a converted or local one.
 ONLINE_ATTRIBUTES = "integrity", "crossorigin"
 
@@ -4937,10 +4899,8 @@ class Converter:
             path, kind = self.saved_as(url)
             browsable = long_path(self.mirror.directory, path or "")
             if path and kind and (is_complete or not os.path.exists(browsable)):
-                text = read_text(
-                    long_path(self.mirror.directory, *ORIGINALS, path), "mirrored file"
-                )
-                text = self.converted(text, url, path, kind)
+                original = long_path(self.mirror.directory, *ORIGINALS, path)
+                text = self.converted(read_text(original, "mirrored file"), url, path, kind)
                 self.mirror.write(browsable, [text.encode("utf-8-sig")])
 
     def converted(self, text: str, url: str, path: str, kind: str) -> str:
@@ -5057,9 +5017,8 @@ class CookieJar:
         if not (renewed or from_redirects):
             return job._replace(cookie=given) if given else job
         cookie = self.header_for(job.url, [*renewed, *from_redirects])
-        return job._replace(
-            cookie=cookie, has_new_cookie=cookie != self.header_for(job.url, renewed)
-        )
+        is_new = cookie != self.header_for(job.url, renewed)
+        return job._replace(cookie=cookie, has_new_cookie=is_new)
 
 
 def read_cookies(path: str) -> list[Cookie]:
@@ -5198,9 +5157,7 @@ class Access:
             values.update(username=login[0], password=login[1] or values.get("password"))
         may_log_in = named or "username" in section
         entries = self.netrc.get(endpoint_of(origin + "/")[0], []) if may_log_in else []
-        fitting = (
-            entry for entry in entries if values.get("username") in (None, entry.get("login"))
-        )
+        fitting = (each for each in entries if values.get("username") in (None, each.get("login")))
         if entry := next(fitting, None):
             values["username"] = entry.get("login", "")
             values["password"] = values.get("password") or entry.get("password")
@@ -5261,9 +5218,8 @@ def proxy_for(url: str) -> Proxy | None:
     exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     if not name or any(exempts(entry, url) for entry in re.findall(r"[^,\s]+", exempt.lower())):
         return None
-    match = re.fullmatch(
-        r"(?i)(?:http://)?(?:([^:]*)(?::(?!//)(.*))?@)?([^/]+)/?", os.environ[name]
-    )
+    login_and_host = r"(?i)(?:http://)?(?:([^:]*)(?::(?!//)(.*))?@)?([^/]+)/?"
+    match = re.fullmatch(login_and_host, os.environ[name])
     address = resolve(f"http://{match[3]}") if match else ""
     if not match or not is_web(address):
         raise UsageError(f"{name}: only proxies of the form http://host:port are supported")
@@ -5381,9 +5337,8 @@ def tls_failure(error: Exception, detail: str) -> Unreadable:
         return Unreadable("tls", advice)
     said = getattr(error, "verify_message", None) or getattr(error, "reason", None) or ""
     reason = "issuer" if code == UNKNOWN_ISSUER else "tls"
-    return Unreadable(
-        reason, said.replace("_", " ").lower() or detail, "EOF" in type(error).__name__
-    )
+    was_cut_off = "EOF" in type(error).__name__
+    return Unreadable(reason, said.replace("_", " ").lower() or detail, transient=was_cut_off)
 
 
 class Deadline:
@@ -5498,7 +5453,7 @@ class HttpResponse(http.client.HTTPResponse):
         return next((int(length[:20]) for length in lengths if length.isdecimal()), None)
 
     def field(self, name: str) -> str:
-        """Of repeated headers the first counts, but the last gives the type, and policies add up."""
+        """Of repeated headers the first counts, but the last gives the type. Policies add up."""
         values = self.fields.get(name, [""])
         if name in ("content-security-policy", "x-robots-tag"):
             return ", ".join(values)
@@ -5951,9 +5906,7 @@ class Fetcher:
 
     def request(self, job: Job) -> Response:
         method, headers = method_for(job, self.options), self.headers_of(job)
-        if (
-            job.peek and method == "GET"
-        ):  # Unlike hanging up on a large body, this keeps the connection.
+        if job.peek and method == "GET":  # Hanging up on a large body would cost the connection.
             headers.update({"Range": "bytes=0-0", "Accept-Encoding": "identity"})
         request = TimedRequest(job, method, headers, Deadline(self.options.timeout))
         reply: HttpResponse = self.opener.open(request)
@@ -6328,7 +6281,7 @@ class WorkerPool:
             helper.close(wait=not self.owns_process)
 
 
-# == Outages =======================================================================================
+# == Politeness ====================================================================================
 
 # A site that is down may answer anything: a 500, a 404, a redirect, or a maintenance page with 200.
 # So when several answers in a row look alike, the host is asked for a control: a page that it
@@ -6402,8 +6355,6 @@ class Controls:
     def retract(self) -> list[Job]:
         return [job for look, job in drained(self.recent) if look == self.doubted]
 
-
-# == Politeness ====================================================================================
 
 # Each host has a window, which is how many requests it may have in flight, and a gap, which is the
 # pause between them. A failure may be the fault of our own load, of its URL, or of the host:
@@ -6557,6 +6508,10 @@ class Host:
     def silences(self) -> int:
         is_silent = not self.controls.last and self.last_failure.error == "timeout"
         return len(self.streak) if is_silent else 0
+
+    @property
+    def awaits_control(self) -> bool:
+        return bool(self.tests_due or (self.controls.doubted and not self.down_since))
 
     def wait(self, seconds: float) -> None:
         self.due = max(self.due, time.monotonic() + seconds)
@@ -6927,7 +6882,8 @@ MIGRATIONS = (
     # for which that could matter are read again: those with a problem, and those that might load
     # http into https.
     """
-    UPDATE problems SET link = substr(link, 2) WHERE substr(link, 1, 1) IN ('!', '~', '<', '{', '^');
+    UPDATE problems SET link = substr(link, 2)
+        WHERE substr(link, 1, 1) IN ('!', '~', '<', '{', '^');
     UPDATE facts SET asked = '' WHERE had_problem(key) OR key IN (
         SELECT key FROM pages WHERE instr(char(10) || links, char(10) || '!')
         OR (key LIKE 'https:%' AND instr(char(10) || links, char(10) || 'http:')));
@@ -7368,7 +7324,7 @@ def family_of(url: str) -> str:
     return origin_of(url) + compiled(r"(?<!%)(?<!%\w)\d+").sub("*", path) + (mark and "?*")
 
 
-# == Answers =======================================================================================
+# == Navigation ====================================================================================
 
 TICK = 0.1  # Seconds between looks at the clock, the signals and the stalled requests.
 
@@ -7463,10 +7419,7 @@ class Answers:
     def is_busy(self) -> bool:
         """Whether an answer is awaited, be it only that of a control."""
         hosts = self.scheduler.hosts.values()
-        tests = (
-            host.tests_due or (host.controls.doubted and not host.down_since) for host in hosts
-        )
-        return bool(self.pending) or any(tests)
+        return bool(self.pending) or any(host.awaits_control for host in hosts)
 
     def exchange(self, may_wait: bool) -> None:
         """Send the jobs that are due, and file the answers that have come."""
@@ -7516,8 +7469,6 @@ class Answers:
                 self.store.commit_now_and_then()
             self.watcher.tick(len(self.responses), len(self.pending))
 
-
-# == Navigation ====================================================================================
 
 # A link is followed hop by hop through the answers that are known, until its end or until one is
 # Pending. It is then followed again from its start, which is cheap and needs no saved state.
@@ -7635,9 +7586,8 @@ class Navigator:
                 text = "User-agent: *\nDisallow: /"
                 if self.scope.is_internal(url):
                     answer = response.status or response.error
-                    self.robots_failure = (
-                        f"{origin}/robots.txt gave {answer}, which forbids the whole site"
-                    )
+                    cause = f"{origin}/robots.txt gave {answer}"
+                    self.robots_failure = f"{cause}, which forbids the whole site"
             agent = dict(self.options.header).get("User-Agent", self.options.user_agent)
             self.robots[origin] = Robots(text, agent)
             self.answers.scheduler.host(url).slow_down(self.robots[origin].delay)
@@ -7745,7 +7695,7 @@ def judge(link: str, chain: Chain, scope: Scope) -> Verdict:
 
 
 def falls_home(link: str, chain: Chain) -> bool:
-    """Say whether a site sends a deep link to its home page, as many do with a page that is gone."""
+    """Say whether a site sends a deep link to its home page, as many do once a page is gone."""
     if not is_home_page(chain.end) or "?" in chain.end or chain.fragment or is_home_page(link):
         return False
     site, home = site_of(chain.end).removeprefix("www."), page_name(chain.end)
@@ -7761,7 +7711,7 @@ def needs_target(fragment: str) -> bool:
 
 
 def label_for(reason: str | None, status: int | None) -> str:
-    """Return the status, or the reason where a status is missing or would look better than it is."""
+    """Return the status, or the reason if a status is missing or would look too good."""
     is_told_by_status = (status or 0) >= 400 and reason in ("status", "refused", "rate-limit")
     return str(status if is_told_by_status or not reason else reason)
 
@@ -7782,8 +7732,6 @@ def is_example(chain: Chain) -> bool:
     is_this_machine = is_loopback(host) or host == "0.0.0.0"
     return bool(is_reserved) or (is_this_machine and chain.response.error == "connect")
 
-
-# == Stand-ins =====================================================================================
 
 # A stand-in is the page that a site gives, with status 200, for an address that does not exist.
 # It is found by a probe: a request for a name that cannot exist. A link that leads to a page like
@@ -7914,9 +7862,8 @@ class Families:
         self.unweighed.pop(url, None)  # Reached by a shorter route, it may be a member no more.
         if Trait.NOFOLLOW in page.traits and is_web(url) and site_of(url) not in self.staging_sites:
             barred = {link for link in links if "?" in link and self.scope.is_internal(link)}
-            self.nofollow.update(
-                {link: min(depth + 1, self.nofollow.get(link, FAR)) for link in barred}
-            )
+            for link in barred:
+                self.nofollow[link] = min(depth + 1, self.nofollow.get(link, FAR))
             links = [link for link in links if link not in barred]
         if page.kind != "html" or not is_member(url, depth):
             return links
@@ -8576,9 +8523,8 @@ class Crawler:
         chain, (verdict, reason) = visit.chain, visit.verdict or ("", None)
         status = chain.response.status
         if verdict == "ok":
-            is_open = (
-                is_file(visit.url) or chain.redirects or self.stand_ins.may_be_in_folder(chain)
-            )
+            may_be_stand_in = chain.redirects or self.stand_ins.may_be_in_folder(chain)
+            is_open = may_be_stand_in or is_file(visit.url)
         else:
             is_open = verdict != "broken" or status in (None, 406) or is_example(chain)
         if not is_open:
@@ -8586,7 +8532,7 @@ class Crawler:
             self.answers.watcher.found(url, verdict, label_for(reason, status))
 
 
-# == Anchors =======================================================================================
+# == Results =======================================================================================
 
 # A link's fragment needs a target on the page that it leads to. What counts as one depends on who
 # turns the document into a page: a browser, GitHub, or a site generator.
@@ -8685,9 +8631,6 @@ def anchor_reason(page: Page, fragment: str) -> str:
     is_no_slug = re.search("[#^]", unquote(fragment))  # Note-taking programs name blocks so.
     is_open = Trait.DYNAMIC in page.traits or page.kind == "html"
     return "unbuilt" if may_be_spelled or is_no_slug or is_open else "anchor"
-
-
-# == Results =======================================================================================
 
 
 class Places:
@@ -9090,7 +9033,7 @@ def was_seen(page: str, read: Collection[str], crawl: Crawl) -> bool:
     return page in read or (is_path and not os.path.exists(page))
 
 
-# == Baselines =====================================================================================
+# == Earlier runs ==================================================================================
 
 BASELINE_HEADER = "# Known link problems, as PAGE LINK. Delete a line to have it fail again."
 BASELINE_LINE = r"(?=[^\s/.]*[/.])(\S+)\s+([^\s#]\S*)(?:\s+((?i:unverified|redirect)))?(\s+#.*)?"
@@ -9232,199 +9175,6 @@ class BaselineKeys:
         return page in self.read or (not is_on_site and was_seen(unquote(page), (), self.crawl))
 
 
-# == Hints =========================================================================================
-
-# A patch acts on hints, so a doubtful one is worse than none. There are three: a name beside the
-# dead one that is spelled almost the same, the only file of that name, and an option that would
-# make the link work. There is none where two would fit.
-
-SHORTEST_TYPO = 5  # Among shorter words, one letter makes another word.
-SHORTEST_WRONG_LETTER = 8  # As `expert` is no typo for `export`.
-MOST_RIVALS = 300  # Among more names that are this alike, a guess is slow and poor.
-# A redirect that adds such a key leads to a search, a consent page or one visitor's session.
-PASSING_KEY = r"(?i)^[qs]$|sid$|sess|token|continue|return|next|redirect|search"
-
-
-def only(candidates: Iterable[str]) -> str | None:
-    distinct = set(candidates)
-    return distinct.pop() if len(distinct) == 1 else None
-
-
-def spelling(name: str) -> str:
-    """Return a name without what people get wrong most: case, separators and a page's ending."""
-    bare = compiled(r"\.(?:html?|md)$|/$").sub("", unquote(name).lower())
-    return compiled("[-_ ]+").sub("-", bare)
-
-
-def is_typo(name: str, other: str) -> bool:
-    """Say whether two names differ by one slip within a long word, after its first letter."""
-    words, others = (compiled(r"([^\W\d_]+)").split(spelling(each)) for each in (name, other))
-    differing = [pair for pair in zip(words, others) if pair[0] != pair[1]]
-    if len(words) != len(others) or len(differing) != 1:
-        return False
-    ((word, right),) = differing
-    has_wrong_letter = len(word) == len(right) and sorted(word) != sorted(right)
-    is_long = len(word) >= (SHORTEST_WRONG_LETTER if has_wrong_letter else SHORTEST_TYPO)
-    return is_long and word.isalpha() and word[:1] == right[:1] and is_one_slip(word, right)
-
-
-class Speller:
-    """Finds the one name that differs from a given one in its spelling, or by a typo."""
-
-    def __init__(self, names: Collection[str]) -> None:
-        self.by_spelling = grouped(names, spelling)
-        self.by_kind = grouped(names, self.kind)
-
-    def kind(self, name: str) -> str:
-        """Return what a typo leaves alone: the first letter, and all numbers."""
-        return spelling(name)[:1] + compiled(r"\D+").sub("", spelling(name))
-
-    def suggest(self, name: str) -> str | None:
-        if respellings := self.by_spelling.get(spelling(name)):
-            return only(other for other in respellings if other.rstrip("/") != name.rstrip("/"))
-        rivals = self.by_kind.get(self.kind(name), [])
-        return only(r for r in rivals if is_typo(name, r)) if len(rivals) <= MOST_RIVALS else None
-
-
-def new_address(link: str, chain: Chain) -> str | None:
-    """Return where a link has moved, unless that only stands in for a page that is gone."""
-    old, new = page_name(link), page_name(chain.end)
-    leads_up = (old and old != new and is_home_page(chain.end)) or old.startswith(new + "/")
-    added = dict(parameters_of(chain.end)).keys() - dict(parameters_of(link))
-    is_passing = any(map(compiled(PASSING_KEY).search, added)) or signs_in(chain.end)
-    is_error = compiled(SAYS_ERROR).fullmatch(name_of(new))
-    return None if leads_up or is_passing or is_error or not chain.redirects else moved_to(chain)
-
-
-class Hinter:
-    """Names what a dead link probably meant, from what is known to be alive."""
-
-    def __init__(self, crawl: Crawl, results: list[Result]) -> None:
-        self.crawl = crawl
-        self.tree = crawl.setup.tree
-        self.display = crawl.setup.display
-        self.speller = functools.cache(Speller)
-        self.speller_in = functools.cache(lambda folder: Speller(self.names_in(folder)))
-        self.dead = {r.link for r in results if r.verdict == "broken" and not r.flag}
-
-    def with_hint(self, result: Result) -> Result:
-        link = result.link
-        if result.moved_to:
-            return result._replace(fix=new_address(link, self.crawl.visits[link].chain))
-        if result.verdict != "broken":
-            return result
-        if result.reason == "anchor":
-            return self.with_anchor_hint(result)
-        if result.flag is Flag.OUTSIDE and is_web(link):  # It forgot the site's prefix.
-            file = respelled(f"{self.tree.published_root()}{path_of(link)[1:]}")
-            return result._replace(hint=self.tree.published_url(file), fix=file)
-        is_missing = result.status in (404, 410) or result.reason == "soft-404"
-        if not (is_missing and result.internal) or result.redirects or "?" in link or result.flag:
-            return result
-        if is_file(link) and (advice := self.advice(link)):
-            return result._replace(hint=advice)
-        fix = self.respelling(link) or self.moved_file(link)
-        if not fix or (self.tree.git_ignores(fix) and not self.tree.git_ignores(parent_of(link))):
-            return result
-        may_be_route = file_kind(fix) in MARKDOWN_KINDS and file_kind(link) not in MARKDOWN_KINDS
-        return result._replace(hint=self.display.link(fix), fix=None if may_be_route else fix)
-
-    def with_anchor_hint(self, result: Result) -> Result:
-        url, _, fragment = result.link.partition("#")
-        page = anchor_page(self.crawl, result.link)
-        if not (page and (anchor := self.speller(page.anchors).suggest(fragment))):
-            return result
-        hint = "#" + one_word(anchor)
-        # We know GitHub's spelling of a heading, and a generator may have another.
-        is_slug = page.kind != "html" and has_slug(page.anchors, unquote(fragment))
-        may_be_right = Trait.SOURCE in page.traits or (
-            is_slug and fragment.islower() and "--" in anchor
-        )
-        return result._replace(hint=hint, fix=None if may_be_right else url + hint)
-
-    @functools.cached_property
-    def alive(self) -> set[str]:
-        ends = {chain.end for chain in self.crawl.sound_chains() if "?" not in chain.end}
-        files = (file for folder in self.tree.directories for file in self.tree.files_in(folder))
-        return {*filter(self.crawl.scope.is_internal, ends), *files} - self.dead
-
-    @functools.cached_property
-    def by_folder(self) -> dict[str, list[str]]:
-        return grouped(self.alive, parent_of)
-
-    def names_in(self, folder: str) -> Collection[str]:
-        if is_file(folder):
-            return self.tree.names_in(folder)
-        return list(map(name_of, self.by_folder.get(folder, ())))
-
-    @functools.cached_property
-    def by_name(self) -> dict[str, list[str]]:
-        return grouped(self.alive, lambda link: site_of(link) + name_of(link))
-
-    def respelling(self, link: str) -> str | None:
-        """Look for the same path in other letter case, and then for a like name beside it."""
-        folder, name = parent_of(link), name_of(link)
-        namesakes = self.by_name.get(site_of(link) + name, [])[:MOST_RIVALS]
-        if found := only(other for other in namesakes if other.lower() == link.lower()):
-            return found
-        sibling = self.speller_in(folder).suggest(name)
-        if not sibling or (namesakes and spelling(sibling) != spelling(name)):
-            return None  # With a typo and a moved file to choose from, neither is sure.
-        return folder + sibling if is_web(link) or self.tree.serves(folder + sibling) else None
-
-    def moved_file(self, link: str) -> str | None:
-        """Find the only file of this name on the link's site, in a folder above or below its own.
-
-        A page in a folder beside it is as likely to be another version's or another language's.
-        """
-        root = self.tree.site_root(link) or origin_of(link)
-        inside = [folder for folder in folders_above(link) if folder.startswith(root)]
-        # Within a repository, a site begins at its outermost index page.
-        root = next((f for f in reversed(inside) if self.tree.has_file(f + "index.html")), root)
-        found = only(self.by_name.get(site_of(link) + name_of(link), ()))
-        if not (root and found and found.startswith(root)):
-            return None
-        if link in self.rooted and found.endswith(link[len(root) - 1 :]):
-            return None  # Then the link may be right, and the site's root another folder.
-        old, new = (set(parent_of(each).split("/")) for each in (link, found))
-        is_near = old <= new or new <= old or (len(old - new) == 1 and is_asset(link))
-        return found if is_near and spelling(name_of(link)) not in ("index", "readme") else None
-
-    def advice(self, link: str) -> str | None:
-        """Name the option that would make a link to a file work as it stands."""
-        pretty = link.removesuffix("/") + ".html"
-        if self.tree.has_file(pretty) and not self.tree.pretty_urls:
-            return f"{self.display.link(pretty)}, with --pretty-urls"
-        root = self.tree.site_root(link)
-        if not root or link not in self.rooted or not link.startswith(root) or self.has_right_root:
-            return None
-        path = link[len(root) :]
-        namesakes = self.by_name.get(name_of(link), [])[:MOST_RIVALS]
-        below = only(other for other in namesakes if other.endswith("/" + path))
-        if self.tree.serves(found := below or parent_of(root) + path):
-            return (
-                f"{self.display.link(found)}, with --root {self.display.link(found[: -len(path)])}"
-            )
-        for slash in itertools.islice(re.finditer("/", path), 3):
-            prefix, rest = path[: slash.end()], path[slash.end() :]
-            if self.tree.serves(root + rest):
-                return f"{self.display.link(root + rest)}, with --site-url https://HOST/{prefix}"
-        return None
-
-    @functools.cached_property
-    def rooted(self) -> set[str]:
-        """The links in files that were written from the root."""
-        return {
-            link.partition("#")[0] for page in self.crawl.pages.values() for link in page.rooted
-        }
-
-    @functools.cached_property
-    def has_right_root(self) -> bool:
-        return any(link not in self.dead for link in self.rooted if not link.endswith("/"))
-
-
-# == History =======================================================================================
-
 # With the patterns, these options decide which links a run meets.
 REACH_OPTIONS = (
     "internal", "external", "depth", "accepted_hosts", "within", "ignore", "types",
@@ -9525,7 +9275,7 @@ class History:
         self.store.save_problems(self.open.values())
 
 
-# == Report ========================================================================================
+# == Reports =======================================================================================
 
 MOST_SHAPES = 30  # Of held-back links in the statistics, unless -v asks for all.
 
@@ -9661,8 +9411,6 @@ def remedy_for(result: Result) -> str:
     return REASONS[result.reason or ""].remedy
 
 
-# == Formats =======================================================================================
-
 FEW_PLACES = 5
 
 
@@ -9682,9 +9430,8 @@ def remarks(result: Result) -> list[str]:
     """Return what a person should know beside a result's label and URL."""
     said = [result.detail] if result.detail else []
     if result.verdict == "unverified":
-        said.append(
-            "unverified" if result.label == result.reason else f"unverified: {result.reason}"
-        )
+        is_told = result.label == result.reason
+        said.append("unverified" if is_told else f"unverified: {result.reason}")
     if result.redirects and not result.moved_to:
         said.append(f"redirects to {result.redirects[-1].url}")
     if result.hint:
@@ -9892,9 +9639,8 @@ def annotations_for(result: Result, tree: Tree) -> Iterator[str]:
             yield annotate(f"{place(source)}: {text}")
         else:
             source = source._replace(page=tree.path_from_top(source.page))
-            yield annotate(
-                f"{place(source)}: {text}", file=source.page, line=source.line, col=source.column
-            )
+            file, line, column, *_ = source
+            yield annotate(f"{place(source)}: {text}", file=file, line=line, col=column)
 
 
 def as_github(report: Report) -> Iterator[str]:
@@ -9936,7 +9682,193 @@ def as_markdown(report: Report) -> Iterator[str]:
         yield from (f"- {code_span(url)}" for url in urls)
 
 
-# == Patch =========================================================================================
+# == Hints and patches =============================================================================
+
+# A patch acts on hints, so a doubtful one is worse than none. There are three: a name beside the
+# dead one that is spelled almost the same, the only file of that name, and an option that would
+# make the link work. There is none where two would fit.
+
+SHORTEST_TYPO = 5  # Among shorter words, one letter makes another word.
+SHORTEST_WRONG_LETTER = 8  # As `expert` is no typo for `export`.
+MOST_RIVALS = 300  # Among more names that are this alike, a guess is slow and poor.
+# A redirect that adds such a key leads to a search, a consent page or one visitor's session.
+PASSING_KEY = r"(?i)^[qs]$|sid$|sess|token|continue|return|next|redirect|search"
+
+
+def only(candidates: Iterable[str]) -> str | None:
+    distinct = set(candidates)
+    return distinct.pop() if len(distinct) == 1 else None
+
+
+def spelling(name: str) -> str:
+    """Return a name without what people get wrong most: case, separators and a page's ending."""
+    bare = compiled(r"\.(?:html?|md)$|/$").sub("", unquote(name).lower())
+    return compiled("[-_ ]+").sub("-", bare)
+
+
+def is_typo(name: str, other: str) -> bool:
+    """Say whether two names differ by one slip within a long word, after its first letter."""
+    words, others = (compiled(r"([^\W\d_]+)").split(spelling(each)) for each in (name, other))
+    differing = [pair for pair in zip(words, others) if pair[0] != pair[1]]
+    if len(words) != len(others) or len(differing) != 1:
+        return False
+    ((word, right),) = differing
+    has_wrong_letter = len(word) == len(right) and sorted(word) != sorted(right)
+    is_long = len(word) >= (SHORTEST_WRONG_LETTER if has_wrong_letter else SHORTEST_TYPO)
+    return is_long and word.isalpha() and word[:1] == right[:1] and is_one_slip(word, right)
+
+
+class Speller:
+    """Finds the one name that differs from a given one in its spelling, or by a typo."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self.by_spelling = grouped(names, spelling)
+        self.by_kind = grouped(names, self.kind)
+
+    def kind(self, name: str) -> str:
+        """Return what a typo leaves alone: the first letter, and all numbers."""
+        return spelling(name)[:1] + compiled(r"\D+").sub("", spelling(name))
+
+    def suggest(self, name: str) -> str | None:
+        if respellings := self.by_spelling.get(spelling(name)):
+            return only(other for other in respellings if other.rstrip("/") != name.rstrip("/"))
+        rivals = self.by_kind.get(self.kind(name), [])
+        return only(r for r in rivals if is_typo(name, r)) if len(rivals) <= MOST_RIVALS else None
+
+
+def new_address(link: str, chain: Chain) -> str | None:
+    """Return where a link has moved, unless that only stands in for a page that is gone."""
+    old, new = page_name(link), page_name(chain.end)
+    leads_up = (old and old != new and is_home_page(chain.end)) or old.startswith(new + "/")
+    added = dict(parameters_of(chain.end)).keys() - dict(parameters_of(link))
+    is_passing = any(map(compiled(PASSING_KEY).search, added)) or signs_in(chain.end)
+    is_error = compiled(SAYS_ERROR).fullmatch(name_of(new))
+    return None if leads_up or is_passing or is_error or not chain.redirects else moved_to(chain)
+
+
+class Hinter:
+    """Names what a dead link probably meant, from what is known to be alive."""
+
+    def __init__(self, crawl: Crawl, results: list[Result]) -> None:
+        self.crawl = crawl
+        self.tree = crawl.setup.tree
+        self.display = crawl.setup.display
+        self.speller = functools.cache(Speller)
+        self.speller_in = functools.cache(lambda folder: Speller(self.names_in(folder)))
+        self.dead = {r.link for r in results if r.verdict == "broken" and not r.flag}
+
+    def with_hint(self, result: Result) -> Result:
+        link = result.link
+        if result.moved_to:
+            return result._replace(fix=new_address(link, self.crawl.visits[link].chain))
+        if result.verdict != "broken":
+            return result
+        if result.reason == "anchor":
+            return self.with_anchor_hint(result)
+        if result.flag is Flag.OUTSIDE and is_web(link):  # It forgot the site's prefix.
+            file = respelled(f"{self.tree.published_root()}{path_of(link)[1:]}")
+            return result._replace(hint=self.tree.published_url(file), fix=file)
+        is_missing = result.status in (404, 410) or result.reason == "soft-404"
+        if not (is_missing and result.internal) or result.redirects or "?" in link or result.flag:
+            return result
+        if is_file(link) and (advice := self.advice(link)):
+            return result._replace(hint=advice)
+        fix = self.respelling(link) or self.moved_file(link)
+        if not fix or (self.tree.git_ignores(fix) and not self.tree.git_ignores(parent_of(link))):
+            return result
+        may_be_route = file_kind(fix) in MARKDOWN_KINDS and file_kind(link) not in MARKDOWN_KINDS
+        return result._replace(hint=self.display.link(fix), fix=None if may_be_route else fix)
+
+    def with_anchor_hint(self, result: Result) -> Result:
+        url, _, fragment = result.link.partition("#")
+        page = anchor_page(self.crawl, result.link)
+        if not (page and (anchor := self.speller(page.anchors).suggest(fragment))):
+            return result
+        hint = "#" + one_word(anchor)
+        # We know GitHub's spelling of a heading, and a generator may have another.
+        is_slug = page.kind != "html" and has_slug(page.anchors, unquote(fragment))
+        may_be_right = Trait.SOURCE in page.traits or (
+            is_slug and fragment.islower() and "--" in anchor
+        )
+        return result._replace(hint=hint, fix=None if may_be_right else url + hint)
+
+    @functools.cached_property
+    def alive(self) -> set[str]:
+        ends = {chain.end for chain in self.crawl.sound_chains() if "?" not in chain.end}
+        files = (file for folder in self.tree.directories for file in self.tree.files_in(folder))
+        return {*filter(self.crawl.scope.is_internal, ends), *files} - self.dead
+
+    @functools.cached_property
+    def by_folder(self) -> dict[str, list[str]]:
+        return grouped(self.alive, parent_of)
+
+    def names_in(self, folder: str) -> Collection[str]:
+        if is_file(folder):
+            return self.tree.names_in(folder)
+        return list(map(name_of, self.by_folder.get(folder, ())))
+
+    @functools.cached_property
+    def by_name(self) -> dict[str, list[str]]:
+        return grouped(self.alive, lambda link: site_of(link) + name_of(link))
+
+    def respelling(self, link: str) -> str | None:
+        """Look for the same path in other letter case, and then for a like name beside it."""
+        folder, name = parent_of(link), name_of(link)
+        namesakes = self.by_name.get(site_of(link) + name, [])[:MOST_RIVALS]
+        if found := only(other for other in namesakes if other.lower() == link.lower()):
+            return found
+        sibling = self.speller_in(folder).suggest(name)
+        if not sibling or (namesakes and spelling(sibling) != spelling(name)):
+            return None  # With a typo and a moved file to choose from, neither is sure.
+        return folder + sibling if is_web(link) or self.tree.serves(folder + sibling) else None
+
+    def moved_file(self, link: str) -> str | None:
+        """Find the only file of this name on the link's site, in a folder above or below its own.
+
+        A page in a folder beside it is as likely to be another version's or another language's.
+        """
+        root = self.tree.site_root(link) or origin_of(link)
+        inside = [folder for folder in folders_above(link) if folder.startswith(root)]
+        # Within a repository, a site begins at its outermost index page.
+        root = next((f for f in reversed(inside) if self.tree.has_file(f + "index.html")), root)
+        found = only(self.by_name.get(site_of(link) + name_of(link), ()))
+        if not (root and found and found.startswith(root)):
+            return None
+        if link in self.rooted and found.endswith(link[len(root) - 1 :]):
+            return None  # Then the link may be right, and the site's root another folder.
+        old, new = (set(parent_of(each).split("/")) for each in (link, found))
+        is_near = old <= new or new <= old or (len(old - new) == 1 and is_asset(link))
+        return found if is_near and spelling(name_of(link)) not in ("index", "readme") else None
+
+    def advice(self, link: str) -> str | None:
+        """Name the option that would make a link to a file work as it stands."""
+        pretty = link.removesuffix("/") + ".html"
+        if self.tree.has_file(pretty) and not self.tree.pretty_urls:
+            return f"{self.display.link(pretty)}, with --pretty-urls"
+        root = self.tree.site_root(link)
+        if not root or link not in self.rooted or not link.startswith(root) or self.has_right_root:
+            return None
+        path = link[len(root) :]
+        namesakes = self.by_name.get(name_of(link), [])[:MOST_RIVALS]
+        below = only(other for other in namesakes if other.endswith("/" + path))
+        if self.tree.serves(found := below or parent_of(root) + path):
+            other_root = found.removesuffix(path)
+            return f"{self.display.link(found)}, with --root {self.display.link(other_root)}"
+        for slash in itertools.islice(re.finditer("/", path), 3):
+            prefix, rest = path[: slash.end()], path[slash.end() :]
+            if self.tree.serves(root + rest):
+                return f"{self.display.link(root + rest)}, with --site-url https://HOST/{prefix}"
+        return None
+
+    @functools.cached_property
+    def rooted(self) -> set[str]:
+        """The links in files that were written from the root."""
+        pages = self.crawl.pages.values()
+        return {link.partition("#")[0] for page in pages for link in page.rooted}
+
+    @functools.cached_property
+    def has_right_root(self) -> bool:
+        return any(link not in self.dead for link in self.rooted if not link.endswith("/"))
 
 
 class Patcher:
@@ -10043,9 +9975,8 @@ def as_patch(report: Report) -> Iterator[str]:
         before, after = (git_name(side, patcher.tree.path_from_top(path)) for side in ("a/", "b/"))
         tab = "\t" * (" " in before)
         yield f"diff --git {before} {after}\n"
-        for line in difflib.unified_diff(
-            diff_lines(old), diff_lines(new), before + tab, after + tab
-        ):
+        diff = difflib.unified_diff(diff_lines(old), diff_lines(new), before + tab, after + tab)
+        for line in diff:
             yield line if line.endswith("\n") else line + "\n\\ No newline at end of file\n"
 
 
@@ -10080,7 +10011,7 @@ EXPLANATIONS = {
     "login": "Needs signing in. Sign in, and see whether it works.",
     "issuer": f"Incomplete certificate. Most browsers get past that. {LOOK}",
     "script": f"Needs a script. Only a browser can tell what this does. {LOOK}",
-    "variant": "Endless views. These addresses stopped showing anything new, so the rest were left.",
+    "variant": "Endless views. These addresses showed nothing new any more, so the rest were left.",
     "too-large": "Too large. The page is there, but its own links were not checked.",
     "encoding": "Unreadable. The page is there, but is packed in a way that the checker lacks.",
     "trap": "Repeating address. Look for a link that lacks its first /.",
@@ -10282,20 +10213,17 @@ def review_row(result: Result, sources: list[Source], content: str, page: str = 
     facts["new"] = "1" if result.new else ""
     data = "".join(f' data-{field}="{html.escape(fact)}"' for field, fact in facts.items() if fact)
     fragments = {result.places.fragments.get(source, "") for source in sources} or {""}
-    advice = dict.fromkeys(
-        advice_for(result, fragment) for fragment in sorted(fragments)[:FEW_PLACES]
-    )
+    advice = dict.fromkeys(advice_for(result, each) for each in sorted(fragments)[:FEW_PLACES])
     status = result.redirects[0].status if result.moved_to and result.redirects else result.label
     mark = "<mark>New</mark> " if result.new else ""
     title = f"{mark}<b>{title_for(key)}</b> {hyperlink(result.url)} <small>{status}</small>"
-    return f'<article class="{name}"{data}><p>{title}<p class="dim">{" ".join(advice)}</p>{content}</article>'
+    head = f'<p>{title}<p class="dim">{" ".join(advice)}</p>'
+    return f'<article class="{name}"{data}>{head}{content}</article>'
 
 
 def fold(key: str, title: str, content: Iterable[str], attributes: str = "") -> str:
-    summary = f"<summary>{title} <output></output></summary>"
-    return (
-        f'<details data-key="{html.escape(key)}" {attributes}>{summary}{"".join(content)}</details>'
-    )
+    inner = f"<summary>{title} <output></output></summary>{''.join(content)}"
+    return f'<details data-key="{html.escape(key)}" {attributes}>{inner}</details>'
 
 
 def link_row(result: Result) -> str:
@@ -10306,9 +10234,8 @@ def link_row(result: Result) -> str:
     lines = [f"<li>{hyperlink(page)} {occurrences_line(here)}" for page, here in pages]
     content = f"<ul>{''.join(lines[:FEW_PLACES])}</ul>"
     if rest := lines[FEW_PLACES:]:
-        content += fold(
-            result.url, f"and {counted(len(rest), 'more page')}", ["<ul>", *rest, "</ul>"]
-        )
+        title = f"and {counted(len(rest), 'more page')}"
+        content += fold(result.url, title, ["<ul>", *rest, "</ul>"])
     return review_row(result, sources, content)
 
 
@@ -10319,9 +10246,8 @@ def page_folds(results: Iterable[Result]) -> dict[str, str]:
     for result in results:
         for page, sources in by_page(result.sources).items():
             counts[page][group_of(result)] += 1
-            rows[page].append(
-                review_row(result, sources, occurrences_line(sources), readable(page))
-            )
+            row = review_row(result, sources, occurrences_line(sources), readable(page))
+            rows[page].append(row)
     folds = {}
     for page in sorted(rows, key=lambda page: ([-counts[page][name] for name in TO_FIX], page)):
         tally = ", ".join(f"{count} {name}" for name, count in counts[page].items())
@@ -10343,7 +10269,8 @@ def bar_chart(
     top = Counter(values).most_common(8)
     bars = []
     for value, count in top:
-        bar = f'<b>{count}</b>{html.escape(label(value))}<i style="width:{count / top[0][1]:.0%}"></i>'
+        share = count / top[0][1]
+        bar = f'<b>{count}</b>{html.escape(label(value))}<i style="width:{share:.0%}"></i>'
         bars.append(view_link("broken", bar, show="broken", **{field: value}))
     return f'<div class="panel"><h3>{title}</h3>{"".join(bars)}</div>' if bars else ""
 
@@ -10404,9 +10331,8 @@ def review_head(report: Report) -> str:
     title, subject = outcome(report), html.escape(readable(first_of(report.targets)))
     date = time.strftime("%d %B %Y, %H:%M %Z", time.localtime(report.ended))
     statistics = html.escape(" ".join(report.statistics()))
-    warning = (
-        f"<p><b>Incomplete: {html.escape(report.shortfall)}.</b></p>" if report.shortfall else ""
-    )
+    shortfall = html.escape(report.shortfall or "")
+    warning = f"<p><b>Incomplete: {shortfall}.</b></p>" if shortfall else ""
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>{title}: {subject}</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -10434,13 +10360,11 @@ def as_html(report: Report, most_sound_rows: int = MOST_SOUND_ROWS) -> Iterator[
     yield from filter_form(counts, pages, list(itertools.chain(*lists.values())))
     for name, count in counts.items():
         rows = list(map(link_row, lists.get(name, ())))
-        rows += [
-            f'<article data-show="{name}">{hyperlink(url)}</article>' for url in urls.get(name, ())
-        ]
+        for url in urls.get(name, ()):
+            rows.append(f'<article data-show="{name}">{hyperlink(url)}</article>')
         rows = rows or ['<p class="dim">These are listed by a run with -E all -o FILE.</p>']
-        attributes = (
-            f'id="{name}" class="group {name}"{"" if name in ("ok", "skipped") else " open"}'
-        )
+        state = "" if name in ("ok", "skipped") else " open"
+        attributes = f'id="{name}" class="group {name}"{state}'
         yield fold(name, f"<h2>{LIST_TITLES[name]}: {count}</h2>", rows, attributes)
     yield fold("pages", "<h2>By page</h2>", pages.values(), 'id="pages" class="group" open')
     yield f"<script>{REVIEW_SCRIPT}</script></html>"
@@ -10548,9 +10472,8 @@ def send_mail(report: Report) -> None:
             with contextlib.suppress(OSError):
                 server.quit()
     except (OSError, UnicodeError) as error:
-        raise UsageError(
-            f"cannot mail through {options.smtp}:{port}: {mail_trouble(error)}"
-        ) from None
+        cause = mail_trouble(error)
+        raise UsageError(f"cannot mail through {options.smtp}:{port}: {cause}") from None
 
 
 def mail_trouble(error: Exception) -> str:
@@ -10684,10 +10607,9 @@ def helpers_for(setup: Setup, is_command: bool) -> int:
     options = setup.options
     if options.processes is not None:
         return options.processes
-    is_crawl = setup.start_urls and (
-        options.sitemap or "follow" in (options.internal, options.external)
-    )
-    is_large = is_crawl or max(len(setup.start_files), len(setup.start_urls)) >= 48
+    is_crawl = options.sitemap or "follow" in (options.internal, options.external)
+    has_many_starts = max(len(setup.start_files), len(setup.start_urls)) >= 48
+    is_large = has_many_starts or (is_crawl and setup.start_urls)
     count = min(usable_cores(), MOST_HELPERS, affordable(options.threads) // 4)
     return count if is_command and is_large and count > 1 else 0
 
@@ -10785,9 +10707,7 @@ class Run(contextlib.ExitStack):
             results = [self.baseline.excuse(result, keys) for result in results]
         if not store:
             return Report(crawl, results, shortfall, notes, None)
-        if (
-            shortfall and shortfall.cause == "login"
-        ):  # What a stranger sees is no part of the history.
+        if shortfall and shortfall.cause == "login":  # What a stranger sees is not the site's.
             return Report(crawl, results, shortfall, notes, Changes([], store.past_runs()))
         self.history = History(store, crawl, is_complete=not shortfall)
         results = list(map(self.history.dated, results))
@@ -11057,12 +10977,8 @@ class Presenter(Watcher):
         options = self.options
         self.broken += verdict == "broken"
         may_change = options.strict if verdict == "ok" else options.baseline or options.accept
-        if (
-            self.prints_lines
-            and options.when == "always"
-            and options.report_type != "summary"
-            and not may_change
-        ):
+        is_wanted = options.when == "always" and options.report_type != "summary"
+        if self.prints_lines and is_wanted and not may_change:
             self.print_line(label, url, verdict)
 
     def print_line(self, label: str, url: str, verdict: str) -> None:
