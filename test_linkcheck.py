@@ -1520,30 +1520,46 @@ def test_a_run_on_some_files_leaves_the_rest_of_a_baseline():
 PAGES = "intro install usage limits faq tour api cli config deploy errors hooks".split()
 
 
+def contents(address):
+    """A link to each of the pages, by an address in which {} stands for its name."""
+    return "".join(f"[x]({address.format(name)})\n" for name in PAGES)
+
+
 def manual(folder, address):
-    """Pages that all link to each other, by an address in which {} stands for a name."""
-    text = "## Setup\n" + "".join(f"[x]({address.format(name)})\n" for name in PAGES)
-    return {f"{folder}/{name}.md": text for name in PAGES}
+    return {f"{folder}/{name}.md": "## Setup\n" + contents(address) for name in PAGES}
 
 
 @pytest.mark.parametrize(
-    ("config", "folders"),
+    ("folder", "address", "beside"),
     [
-        ("docs.json", {"guides": "/guides/{}"}),
-        ("no-config", {"guides": "/guides/{}"}),
-        ("hugo.toml", {"content/docs": "/docs/{}/"}),
-        (".obsidian/app.json", {"notes": "{}.md"}),
+        ("guides", "/guides/{}", {}),
+        ("guides", "/guides/{}", {"docs.json": '{"redirects": [{"destination": "/guides/faq"}]}'}),
+        ("content/docs", "/docs/{}/", {"hugo.toml": ""}),
+        ("notes", "{}.md", {".obsidian/app.json": "", "daily/today.md": contents("{}.md")}),
+        (
+            "docs",
+            "/docs/{}",
+            {"docusaurus.config.js": "", **manual("versioned_docs/version-1.0", "/docs/1.0/{}")},
+        ),
+        ("site/docs", "./{}.md", {"docusaurus.config.js": "", **manual("site/old", "./{}.md")}),
     ],
 )
-def test_a_renamed_page_is_broken(config, folders):
-    repository({config: ""})
-    for folder, address in folders.items():
-        write(manual(folder, address))
+def test_a_renamed_page_is_broken(folder, address, beside):
+    repository({**manual(folder, address), **beside})
     assert problems(check(".")) == {}
-    first = next(iter(folders))
-    os.renames(f"{first}/faq.md", f"{first}/questions.md")
-    (url,) = broken(check("."))
-    assert "faq" in url
+    os.rename(f"{folder}/faq.md", f"{folder}/questions.md")
+    dead = broken(check("."))
+    assert dead and all("faq" in url for url in dead)
+
+
+@pytest.mark.parametrize(
+    ("page", "folder"), [("meta/toc.md", "docs"), ("docs/README.md", "docs/g")]
+)
+def test_links_that_a_move_broke_do_not_make_a_plain_repository_a_site(page, folder):
+    repository(
+        {"README.md": "", page: contents("{}.md"), **{f"{folder}/{name}.md": "" for name in PAGES}}
+    )
+    assert len(broken(check("."))) == len(PAGES)
 
 
 @pytest.mark.parametrize(
@@ -1560,7 +1576,7 @@ def test_a_lost_route_is_broken_unless_the_tree_redirects_it(files, verdict):
 
 
 def test_a_translation_falls_back_on_the_original_and_its_own_pages_come_first():
-    page = "".join(f"[x]({name}.md#setup)\n" for name in PAGES)
+    page = contents("{}.md#setup")
     repository({"mkdocs.yml": "", **manual("docs/en", "{}.md"), "docs/tr/index.md": page})
     assert broken(check(".")) == []
     write({"docs/tr/faq.md": "## Kurulum"})
@@ -1568,7 +1584,7 @@ def test_a_translation_falls_back_on_the_original_and_its_own_pages_come_first()
 
 
 def test_a_vault_finds_its_notes_by_name_and_gets_no_patch():
-    page = "".join(f"[x]({name}) [y]({name}.md#Setup)\n" for name in PAGES)
+    page = contents("{}") + contents("{}.md#Setup")
     repository({".obsidian/app.json": "", **manual("notes", "{}"), "daily/today.md": page})
     assert (problems(check(".")), rendered(".", format="patch")) == ({}, "")
 
@@ -1616,6 +1632,10 @@ def test_since_checks_every_local_link_and_only_the_new_web_links(other):
     [
         ("a b.md", "[x]({})\r\n"),
         ("é.md", "a\fb\u2028c\n[x]({})\n"),
+        pytest.param('q"x.md', "[x]({})", marks=posix_only),
+        ("a.md", "a\rb\r[x]({})\n"),
+        ("a.md", "++ b\n[x]({})"),
+        ("binary.html", "\n<a href={}>"),
         ("a.md", "[x][r]\n\n[r]: {}\n"),
         ("a.md", "[long\ntext]({})\n"),
         ("a.html", '<a\n class=x\n href="{}">x</a>'),
@@ -1623,9 +1643,19 @@ def test_since_checks_every_local_link_and_only_the_new_web_links(other):
     ],
 )
 def test_since_sees_a_changed_address_wherever_it_stands(other, name, page):
-    committed({name: page.format(other / "/old")})
+    committed({name: page.format(other / "/old"), ".gitattributes": "binary.html binary"})
     write({name: page.format(other / "/new")})
     assert broken(check(".", since="HEAD")) == [other / "/new"]
+
+
+@pytest.mark.parametrize("target", ["moved.md", "public", pytest.param("alias", marks=posix_only)])
+def test_since_sees_a_new_link_in_a_moved_ignored_or_symlinked_file(other, target):
+    committed({".gitignore": "public\n", "a.md": "x\n", "real/a.md": "x\n"})
+    subprocess.run(["git", "mv", "a.md", "moved.md"], check=True)
+    if target == "alias":
+        os.symlink("real", "alias")
+    write(dict.fromkeys(["moved.md", "public/a.html", "real/a.md"], "x\n" + links(other / "/new")))
+    assert broken(check(target, since="HEAD")) == [other / "/new"]
 
 
 def test_what_since_passes_over_is_not_fixed_and_stays_in_the_baseline(other):
@@ -4128,6 +4158,10 @@ def test_among_a_generators_sources_a_patch_writes_only_what_the_generator_will_
     "files",
     [
         {"mkdocs.yml": "", "docs/a.md": "[x](NEWS.md) ![l](a.png)", "NEWS.md": "", "a.png": ""},
+        {"Home.md": "[x](Setup) [y](Usage)", "Setup.md": "[z](Home)", "Usage.md": ""},
+        {"docs/index.md": "[x](setup.html) [y](usage)", "docs/setup.md": "", "docs/usage.md": ""},
+        {".gitignore": "Notes.md\n", "README.md": "[x](notes.md)", "Notes.md": ""},
+        {"config/mkdocs.yml": "", "manual/a.md": "## Foo - bar\n[x](#foo-bar)\n"},
     ],
 )
 def test_a_patch_touches_no_link_that_may_work_and_makes_none_that_may_not(files):
@@ -4311,6 +4345,50 @@ def test_no_output_touches_a_file_that_the_run_reads(option, name):
     with pytest.raises(UsageError, match=re.escape(name)):
         check("s", config="c.ini", **{option: name})
     assert Path(name).read_text() == files[name]
+
+
+@pytest.mark.parametrize(
+    ("target", "option", "name", "text"),
+    [
+        ("d/a.md", "output", "d/linked.md", "# X"),
+        ("d", "output", "d/policy.md", "# No broken links, please\nOur policy"),
+        ("d", "write_baseline", "d/_redirects", "/old / 301\n"),
+        ("d", "write_baseline", "d/CNAME", "docs.h.test\n"),
+    ],
+)
+def test_a_file_that_is_only_linked_to_or_looks_like_ours_is_kept(target, option, name, text):
+    write({"d/a.md": "[x](linked.md#x)", name: text})
+    with pytest.raises(UsageError, match=re.escape(name)):
+        check(target, **{option: name})
+    assert Path(name).read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("list.txt", ["-", "-o"]),
+        ("c.ini", ["d", "--log"]),
+        pytest.param("README.md", ["d", "-o"], marks=posix_only),
+    ],
+)
+def test_a_file_read_through_stdin_a_variable_or_a_symlink_is_kept(monkeypatch, name, arguments):
+    files = {"d/a.md": "", "list.txt": "d\n", "c.ini": "[linkcheck]\n", "README.md": "# Ours"}
+    write(files)
+    monkeypatch.setenv("LINKCHECK_CONFIG", "c.ini")
+    if name == "README.md":
+        os.symlink("../README.md", "d/index.md")
+    with open("list.txt") as listed:
+        command = [sys.executable, SCRIPT, *arguments, name]
+        done = subprocess.run(command, stdin=listed, capture_output=True)
+    assert (done.returncode, Path(name).read_text()) == (2, files[name])
+    assert b"cannot write" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["s/r.md", "s/r.html", "s/r.txt"])
+def test_the_report_of_an_incomplete_run_may_be_replaced(other, name):
+    write({"s/a.html": links(*(other / f"/{n}" for n in range(3)))})
+    other.fallback = "ok"
+    assert [check("s", output=name, max_urls=n).exit_status for n in (1, 99)] == [2, 0]
 
 
 @pytest.mark.parametrize("name", linkcheck.FORMAT_NAMES)
