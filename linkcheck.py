@@ -10,8 +10,10 @@ Facts are collected first and judged afterwards:
                   +------------------- Response <------------------+
     Crawl (plain data) -> Results -> hints -> baseline -> history -> Report -> format -> delivery
 
-To add a verdict, start at REASONS; a kind of file, at EXTRACTORS; a format, at FORMAT_NAMES. The
-comment at each names the other places. Each section has one job and uses only those above it.
+To add a reason for a verdict, start at REASONS; a kind of file, at EXTRACTORS; a format, at
+FORMAT_NAMES. The comment at each names the other places.
+
+Each section has one job, and uses only those above it.
 
 Foundations:
     Text                 decoding, and small helpers for strings
@@ -212,8 +214,9 @@ def match_end(pattern: re.Pattern[str], text: str, start: int) -> int:
 # Every link gets one of four verdicts: ok, broken, unverified (it may be dead or alive) or skipped
 # (it was not requested). A reason says why a link is not ok.
 #
-# A new reason needs a row here, a sentence in EXPLANATIONS, and a rule that gives it: in `judge` if
-# one answer is enough to tell, or in `Judge.reconsider` if it takes the whole crawl.
+# A new reason needs a row here, a title and advice in EXPLANATIONS, and a rule that gives it. That
+# is a Flag if the page alone tells, in `Scope.skip_reason` if the URL does, in `judge` if one
+# answer is enough, and in `Judge.reconsider` if it takes the whole crawl.
 
 
 VERDICTS = "ok", "broken", "unverified", "skipped"
@@ -681,6 +684,7 @@ memory = option_group("between runs")
 POLICY = one_of("check", "ignore", "follow")
 FAIL_LEVELS = "never", "network", "broken", "unverified", "redirect"
 # A new format needs its name here, its function in FORMATS, and its first line in OUR_OUTPUT.
+# `format_of` says which file extension picks it.
 FORMAT_NAMES = "lines", "plain", "json", "csv", "junit", "github", "markdown", "html", "patch"
 FORMAT_ALIASES = {"txt": "plain", "xml": "junit", "md": "markdown", "htm": "html", "diff": "patch"}
 NEWLINES = {"dos": "\r\n", "mac": "\r", "unix": "\n", "system": os.linesep}
@@ -1572,7 +1576,7 @@ def character_of(reference: re.Match[str]) -> str:
     is_hexadecimal, hexadecimal, decimal, name = reference.groups()
     if name:
         return named_references.get(name, reference[0])
-    number = int((hexadecimal or decimal)[:9], 16 if is_hexadecimal else 10)  # Nine are too many.
+    number = int((hexadecimal or decimal)[:9], 16 if is_hexadecimal else 10)  # 9 are past Unicode.
     return html.unescape(f"&#{number};") or chr(number)
 
 
@@ -1640,7 +1644,7 @@ def attribute_links(tag: str, attributes: dict[str, str]) -> Iterator[tuple[str,
         else:
             values = refresh_links(text) if is_refresh(attributes) else [text]
         for value in values:
-            # Only these two can lead to the page itself.
+            # An empty or #fragment value counts as a link only in <a> and <area>.
             if tag in ("a", "area") or value.strip(SPACE)[:1] not in ("", "#"):
                 yield tag, value
     if "(" in attributes.get("style", ""):
@@ -1988,7 +1992,7 @@ TITLE = "|".join(
 PLAIN_LINK = r"\[([^\[\]`<\\$]{0,300}|`[^\[\]`]{1,298}`)\]\(([^\0- ()<\\;]{0,600})\)"
 CODE_SPAN = r"``[^\n]{1,1000}?``|`[^`\n]*`"
 LINK_TAIL = rf"(?:\s+(?:{TITLE}))?\s*\)"
-IMAGE = "\ufffc"  # Stands for one among a heading's words, and keeps the space beside it.
+IMAGE = "\ufffc"  # Placeholder for an image in a heading, so the space beside it is kept.
 SPACE_IN_PLACEHOLDER = "\ue000"  # A real one would end the address that a template fills in.
 BARE_REST = rf"[^\s<{SPACE_IN_PLACEHOLDER}]*"
 ESCAPED = r"\\([!-/:-@\[-`{-~])"
@@ -2157,7 +2161,7 @@ class BlockFinder:
         return True
 
     def take_fence_line(self, line: str) -> None:
-        """Tildes stand for its backticks, which would be taken for a code span's."""
+        """Keep a fence line as a block, with ~ for each backtick so that it opens no code span."""
         self.blocks.append(Block("fence", self.offset, line.replace("`", "~")))
 
     def continue_containers(self, wide: str) -> tuple[int, int]:
@@ -3058,7 +3062,7 @@ def charset_of(head: bytes, content_type: str, kind: str) -> str | None:
     for codec in filter(None, map(web_codec, CHARSET.findall(content_type))):
         return codec
     for codec in filter(None, map(web_codec, declared_labels(head, kind))):
-        return "utf-8" if codec.startswith("utf-16") else codec  # It was legible as ASCII.
+        return "utf-8" if codec.startswith("utf-16") else codec  # Read as ASCII, so not UTF-16.
     return None
 
 
@@ -3108,10 +3112,10 @@ def looks_like_html(head: bytes) -> bool:
 ASSET_TAGS = "script", "img", "source", "style"
 BLOCKED_TAGS = "script", "frame", "iframe"  # An https page cannot load these or sheets by http.
 PLACEHOLDER_MARK = r"\{[{%]|\$\{|<[?%]|%[A-Z][A-Z_]{2,}%(?![\dA-F]{2})|(?m:^\{.*\}$)"
-# The role of a footnote or of a plain link makes no control.
+# Attributes that mark a link as a script's control. role="link" and role="doc-..." do not.
 CONTROL_ATTRIBUTE = r"""(?i)\s(?:onclick|data-remote|role(?!=["']?(?:doc-|link)))\s*="""
-IGNORE_ATTRIBUTE = r"""(?i)\sdata-linkcheck\s*=\s*["']?ignore\b"""
-IGNORE_COMMENT = r"(?i)(?:<!--|\{/\*) *linkcheck: *ignore *(?:-->|\*/\})"
+IGNORE_ATTRIBUTE = r"""(?i)\sdata-linkcheck\s*=\s*["']?ignore(?![-\w])"""
+IGNORE_COMMENT = r"(?i)(?:<!--|\{/\*) *linkcheck: *ignore(?: [^<>\n]{0,200}?)?(?:-->|\*/\})"
 
 
 class NoRequest(Exception):
@@ -3225,7 +3229,8 @@ class Wants(NamedTuple):
 
 
 # How each kind of document is read. An extractor is given the text in pieces. A new kind needs a
-# row here, and one in FILE_KINDS (by file name) or MEDIA_KINDS (by Content-Type).
+# row here, and one in FILE_KINDS (by file name) or MEDIA_KINDS (by Content-Type). Its anchors
+# are checked only if `lacks_anchor` knows it.
 EXTRACTORS: dict[str, Callable[[Iterable[str], Wants], Links]] = {
     "html": lambda text, wants: html_links(text, False, wants.link_texts),
     "xhtml": lambda text, wants: html_links(text, True, wants.link_texts),
@@ -3635,7 +3640,7 @@ class Tree:
         return False
 
     def is_document(self, link: str) -> bool:
-        """Our own report is none, and nor is the lock or metadata file of an editor or of macOS."""
+        """Accept folders and known file kinds, except our own report and `.#x` or `._x` files."""
         is_page = file_kind(link) and not compiled(r"/\.(_|%23)[^/]*$").search(link)
         return link.endswith("/") or bool(is_page and link != self.report)
 
@@ -3657,7 +3662,7 @@ class Tree:
                 continue
             for name, is_directory in sorted(entries.items()):
                 link = directory + name + "/" * is_directory
-                if not (self.is_ours(link) if listed is None else link in listed):
+                if not (self.is_users(link) if listed is None else link in listed):
                     continue
                 if not is_directory:
                     yield link
@@ -3666,8 +3671,8 @@ class Tree:
                     linked = os.path.islink(file_path(directory + name))
                     (pending.append if linked else pending.appendleft)(link)
 
-    def is_ours(self, link: str) -> bool:
-        """Without git's word, hidden directories and virtualenvs are taken to be other people's."""
+    def is_users(self, link: str) -> bool:
+        """When git gives no list, reject virtualenvs and hidden folders other than .github."""
         if not link.endswith("/"):
             return True
         is_hidden = name_of(link).startswith(".") and name_of(link) != ".github/"
@@ -3801,7 +3806,7 @@ class Display:
         self.tree = tree
         patterns = []
         for key, value in secrets:
-            # A word may well stand under another key too, but a token there is the same secret.
+            # Hide a token-like value under any key, and any other value only under its own.
             is_token = len(value) >= 8 and compiled(r"\d").search(value) and not value.isdecimal()
             spellings = "|".join(map(re.escape, {value, unquote(value), quote(value, safe="")}))
             before = "" if is_token else re.escape(key)
@@ -3895,7 +3900,7 @@ def route_names(path: str) -> list[str]:
 
 
 def names_to_match(address: str) -> list[str]:
-    """A file is copied under its own name, whereas a page's is turned into a route."""
+    """Split an address into names: as written for a file, as `route_names` for a page."""
     return re.findall(r"[^/]*[^/.]", address) if names_file(address) else route_names(address)
 
 
@@ -4162,7 +4167,7 @@ class Sites:
         return self.site(home, min(home, top or home, key=len)) if home else None
 
     def is_for_github(self, file: str, top: str, home: str | None) -> bool:
-        """Files such as README.md are, at the top and in a part of the tree with no other pages."""
+        """Say whether a file is meant for GitHub, as a top README is, and not for the site."""
         first, slash, _ = file[len(top) :].partition("/")
         if not slash or first == ".github":
             return bool(slash or compiled(REPOSITORY_FILE).search(file))
@@ -4222,9 +4227,8 @@ class Sites:
     def weigh(self, folder: str, top: str, with_subfolders: bool) -> int:
         """Return how many links in a folder work only as routes, if that is usual there."""
         paths = routes = dead = 0
-        pages = (
-            p for p in self.markdown_in(folder, top) if with_subfolders or parent_of(p) == folder
-        )
+        below = self.markdown_in(folder, top)
+        pages = below if with_subfolders else [page for page in below if parent_of(page) == folder]
         for page in pages:
             for address in self.addresses(page):
                 path = top + address[1:] if address[0] == "/" else parent_of(page) + address
@@ -4372,7 +4376,7 @@ class MarkdownLinker(FileLinker):
         raise NoRequest(Flag.FOLDER, link)
 
     def is_githubs_own(self, address: str, base: str, top: str) -> bool:
-        """A file is shown at OWNER/REPOSITORY/blob/BRANCH/, two levels below its pages."""
+        """Say whether a link climbs out of blob/BRANCH/ to a GitHub page, such as ../../issues."""
         shown_at = "/blob/%/" + base[len(top) :]
         first, _, rest = path_below("/", address, shown_at)[1:].partition("/")
         is_ours = first == "blob" and (rest + "/").startswith("%25/")
@@ -4894,7 +4898,7 @@ class Converter:
         return None, None
 
     def run(self, is_complete: bool) -> None:
-        """An incomplete run knows too few redirects to improve on pages that are converted."""
+        """Convert the saved pages. An incomplete run lacks redirects, so it keeps old copies."""
         for url in {end.partition("#")[0] for end in self.ends.values()}:
             path, kind = self.saved_as(url)
             browsable = long_path(self.mirror.directory, path or "")
@@ -5366,7 +5370,7 @@ class TimedSocket(io.RawIOBase):
 
     def timed(self) -> socket.socket:
         left = self.deadline.left()
-        # Each system call hands the interpreter to another thread, so near enough is left alone.
+        # settimeout releases the GIL, so skip it if the time-out is within 20 ms already.
         if left is None or abs(left - (self.raw.gettimeout() or -1)) > 0.02:
             self.raw.settimeout(left)
         return self.raw
@@ -5471,7 +5475,7 @@ class HttpResponse(http.client.HTTPResponse):
         self.length = 0
 
     def drain(self) -> bool:
-        """Say whether the connection can serve again. A short rest costs less than a new one."""
+        """Discard what is left of a short body, and say whether the connection can be reused."""
         if self.will_close or (self.length or 0) > CHUNK:
             return False
         if self.length != 0:
@@ -6329,18 +6333,21 @@ class Controls:
             self.recent.append((look, job))
         return bool(look) and self.alike >= SUSPICIOUS_STREAK << self.false_alarms[look]
 
+    def pages_unlike(self, look: Hashable) -> list[Job]:
+        """Return the pages that neither have a look nor are where such redirects lead."""
+        return [job for its_look, job in self.pages if not look or look not in (its_look, job.url)]
+
     def doubt_latest(self) -> bool:
         """Begin to doubt the latest answer, if there is a page to compare it with."""
         look = self.recent[-1][0]
-        if self.doubted or all(its_look == look for its_look, _ in self.pages):
+        if self.doubted or not self.pages_unlike(look):
             return False
         self.doubted = look
         return True
 
     def job(self) -> Job:
         """A page is preferred, because pictures may be served while the application is down."""
-        doubted = self.doubted
-        pages = [job for look, job in self.pages if not doubted or doubted not in (look, job.url)]
+        pages = self.pages_unlike(self.doubted)
         job = pages[-1] if pages else self.last
         assert job
         return Job(job.url, min(job.read, READ_PAGE), "control", cookie=job.cookie)
@@ -6391,12 +6398,13 @@ class Window:
         self.first = self.size = size
         self.may_widen = False  # Beyond its first size.
         self.ceiling = sys.maxsize  # Above it, the host has been seen to suffer.
-        self.credit = 0.0  # It rises with ready-made answers, and falls fast with any other.
+        self.credit = 0.0  # Up for static or cached answers, down for other 200s; 4 widens faster.
         self.average = 0.0  # Of the recent latencies of pages.
         self.usual = 0.0  # That average when we were not loading the host.
         self.answers = 0
+        self.pages = 0  # Among the answers.
         self.connections = 0  # How many the host has served.
-        self.unserved: set[Batch] = set()  # They waited long on a new connection.
+        self.unserved: set[Batch] = set()  # Batches that stalled on a new connection.
         self.steady = 0  # Answers since the size last changed.
         self.narrowed_at = 0.0
         self.narrowed_to = sys.maxsize
@@ -6416,9 +6424,11 @@ class Window:
         latency, is_reused = response.timing
         self.answers += 1
         self.connections += not is_reused
+        self.pages += response.is_page
+        # Any answer will do until the first page, but a quick 404 is no measure for pages.
         if response.is_page or not self.usual:
-            self.average += (latency - self.average) / min(self.answers, 8)
-            if self.size <= 2 or not 0 < self.usual < self.average:
+            self.average += (latency - self.average) / min(self.pages or 1, 8)
+            if self.size <= 2 or self.pages <= 1 or self.average < self.usual:
                 self.usual = self.average
         if response.ready_made:  # Pictures say little about how the pages are served.
             self.credit = min(16, self.credit + (1 if response.is_page else 0.1))
@@ -6536,7 +6546,7 @@ class Host:
         if self.tests_due:
             return not flying
         if self.round is not None:
-            # Retries go one at a time, until that has only ever shown their URLs to be at fault.
+            # Retry singly, or up to 4 at once if that cures nothing or the host never answered.
             is_futile = len(self.failed) >= 3 and not self.is_round_curing
             most = min(4, self.window.widest) if is_futile or not self.controls.last else 1
             return bool(self.round) and flying < most
@@ -6559,7 +6569,7 @@ class Host:
 
     def next_attempts(self, in_bulk: bool) -> list[Attempt]:
         if self.tests_due:
-            # A host that asks us to wait may exempt its control, so there a job is the test.
+            # A rate limiter may let the control page through, so test it with a real job.
             jobs = self.queue or self.round or self.failed
             is_refusing = self.down_since and asks_to_wait(self.last_failure)
             by_job = jobs and (is_refusing or not self.controls.last)
@@ -6578,7 +6588,7 @@ class Host:
     def double(self, batch: Batch) -> None:
         """Give a host that has yet to answer its second try early, so that silence costs less."""
         for attempt in self.in_flight[batch].values():
-            # A form or a token may work only once, and then the quicker refusal would win.
+            # Never duplicate a form or a token: it may work once, and the refusal may come first.
             is_repeatable = not (attempt.job.form or secret_parameters(attempt.job.url))
             may_retry = self.options.retries and self.window.first > 1 and not attempt.tries
             if is_repeatable and may_retry and attempt.copies == 1:
@@ -6628,9 +6638,9 @@ class Host:
 
     def learn_from(self, batch: Batch, attempt: Attempt, response: Response) -> None:
         self.window.note_answer(response)
-        if attempt in self.streak:  # One more gap was all that it needed.
+        if attempt in self.streak:  # It failed, then worked after a wait: lengthen the gap.
             self.gap = min(1.4 * self.gap, LONGEST_GAP)
-        elif not self.streak:
+        else:
             self.gap = 0.94 * self.gap if self.gap > SHORTEST_GAP / 2 else 0.0
         if attempt.tries and self.controls.last:
             self.window.note_cure()
@@ -6664,7 +6674,7 @@ class Host:
             self.failed.append(attempt)
         is_long = len(self.streak) >= SUSPICIOUS_STREAK << min(self.controls.false_alarms[None], 3)
         if self.down_since or (is_long and self.round is None and asks_to_wait(response)):
-            self.pause()
+            self.back_off()
         elif is_long and self.controls.last:
             self.tests_due = 1
 
@@ -6677,7 +6687,7 @@ class Host:
             self.last_failure = response
             self.wait(min(response.retry_after, LONGEST_PAUSE))
             controls.take_turns()
-            self.pause()
+            self.back_off()
         elif is_failure:
             self.tests_due = 1  # Our own load may have caused that, so ask again alone.
         elif self.tests_due > 1:
@@ -6689,8 +6699,8 @@ class Host:
 
     # When the host is at fault
 
-    def pause(self) -> None:
-        """Pardon the URLs, and pause for as long again as the host has been down, or give it up."""
+    def back_off(self) -> None:
+        """Reset the failed URLs' tries; wait as long as the host has been down, or give it up."""
         now = time.monotonic()
         self.down_since = self.down_since or now
         self.window.ceiling = min(self.window.ceiling, self.window.first)
@@ -6718,7 +6728,7 @@ class Host:
         """Failures that waiting has cured may come from a rate limiter, whatever their status."""
         self.gap = min(max(2 * self.gap, SHORTEST_GAP), LONGEST_GAP)
 
-    def excuse(self, attempt: Attempt) -> Response:
+    def blame_host(self, attempt: Attempt) -> Response:
         """Return the answer for a URL whose failure was its host's."""
         if asks_to_wait(attempt.failure):
             return attempt.failure
@@ -6730,7 +6740,7 @@ class Host:
         self.tests_due = 0
         for attempts in self.queue, self.failed, self.round or deque():
             for attempt in drained(attempts):
-                self.finish(attempt, self.excuse(attempt)._replace(abandoned=True))
+                self.finish(attempt, self.blame_host(attempt)._replace(abandoned=True))
 
     # Rounds of retries
 
@@ -6740,7 +6750,7 @@ class Host:
             return
         self.round = None
         if self.silences >= MOST_SILENCES:
-            # Slow URLs say nothing about links that were found after they were tried.
+            # Do not give up on a silent host while it has jobs queued after its last request.
             self.queue = deque(sorted(self.queue, key=lambda attempt: -attempt.added))
             if self.queue and self.queue[0].added > self.last_start:
                 self.streak.clear()
@@ -6756,7 +6766,7 @@ class Host:
         for attempt in spent:
             is_limited = attempt.pardons and self.gap and attempt.failure.status in REFUSALS
             is_excused = is_limited or not attempt.may_be_pardoned
-            self.finish(attempt, self.excuse(attempt) if is_excused else attempt.failure)
+            self.finish(attempt, self.blame_host(attempt) if is_excused else attempt.failure)
         self.round = deque(attempt for attempt in drained(self.failed) if attempt.copies) or None
         if self.round:
             tries = max(attempt.tries for attempt in self.round)
@@ -6799,13 +6809,13 @@ class Scheduler:
         host.add(job)
         self.turns[host] = None
 
-    def doubt_last_pages(self) -> None:
+    def doubt_last_pages(self, fewest: int) -> None:
         """A maintenance page has no links, so a single one can end a crawl as if it were done.
 
-        That is looked for where an application made the pages, and was asked for more than a few.
+        That is looked for where an application made the pages, and gave at least `fewest`.
         """
         for host in self.hosts.values():
-            if host.is_internal and host.window.credit < 0 and len(host.controls.recent) >= 20:
+            if host.is_internal and host.window.credit < 0 and len(host.controls.recent) >= fewest:
                 host.doubt_latest()
                 self.turns[host] = None
 
@@ -7065,7 +7075,7 @@ class Store:
         return response.answers(job) and status < 500 and not is_lost
 
     def was_with_login(self, job: Job, response: Response) -> bool:
-        """A stopped run may have lost its login unnoticed, and --login gives the next a new one."""
+        """Return False if, with --login, a stored answer looks as if we had been signed out."""
         if not (self.setup.options.login and job.cookie):
             return True
         page = response.page
@@ -7701,7 +7711,7 @@ def falls_home(link: str, chain: Chain) -> bool:
     site, home = site_of(chain.end).removeprefix("www."), page_name(chain.end)
     hops = [link, *(hop.url for hop in chain.redirects)]
     paths = [page_name(url) for url in hops if site_of(url).removeprefix("www.") == site]
-    # A page such as /go only looks like a language's home, unless the link or a hop confirms it.
+    # /go may be no language's home: require a hop through /, or a link that is below /go/.
     return paths[0] not in ("", home) and ("" in paths or paths[0].startswith(home + "/"))
 
 
@@ -7775,7 +7785,7 @@ class StandIns:
         is_named_so = self.probe_name not in address and compiled(SAYS_ERROR).search(address)
         return probe.has_trait(Trait.ERROR) or bool(is_named_so)
 
-    def judge(self, visit: Visit, chain: Chain) -> Verdict:
+    def verdict_on(self, visit: Visit, chain: Chain) -> Verdict:
         """Judge an internal page that its status calls sound."""
         probe = self.of_site(chain.end)
         if not (probe and self.matches(visit.url, chain, probe)):
@@ -7876,7 +7886,7 @@ class Families:
         return is_member(url, depth) and self.scope.follows(url, depth)
 
     def weigh(self, url: str, page: Page, depth: int) -> None:
-        """Decide whether a member's page is news. A picture's name is no member, however deep."""
+        """Record whether a page shows a new word, non-member link, or asset without a query."""
         known = len(self.seen)
         urls = (link.partition("#")[0] for link in page.links if is_web(link))
         self.seen.update(other for other in urls if not is_member(other, depth))
@@ -7932,7 +7942,7 @@ class Families:
 UNTYPED_INPUTS = word_set("hidden checkbox radio submit image button reset file select textarea")
 
 
-class Control(NamedTuple):
+class Field(NamedTuple):
     """An input, a button, a select or a textarea."""
 
     type: str
@@ -7952,16 +7962,16 @@ class Control(NamedTuple):
 
 class Form(NamedTuple):
     attributes: dict[str, str]
-    controls: list[Control]
+    fields: list[Field]
 
-    def of_type(self, *types: str) -> list[Control]:
-        return [control for control in self.controls if control.type in types]
+    def of_type(self, *types: str) -> list[Field]:
+        return [field for field in self.fields if field.type in types]
 
     @property
-    def passwords(self) -> list[Control]:
+    def passwords(self) -> list[Field]:
         """A form that shows its password field only in a second step still has one."""
-        fields = self.of_type("password")
-        return [field for field in fields if field.is_for_typing] or fields
+        found = self.of_type("password")
+        return [field for field in found if field.is_for_typing] or found
 
     def setting(self, name: str) -> str:
         """Return the action, method or enctype. The button that is pressed may override it."""
@@ -7971,19 +7981,19 @@ class Form(NamedTuple):
     def filled_in(self, username: str, password: str) -> Iterator[tuple[str, str]]:
         """Type the name into the nearest empty field, and press the first button."""
         secret = self.passwords[0]
-        n = self.controls.index(secret)
-        nearest = [*reversed(self.controls[:n]), *self.controls[n + 1 :]]
-        fields = [field for field in nearest if field.is_for_typing and field.type != "password"]
-        fields.sort(key=lambda field: any(field.values))
-        typed = {id(field): username for field in fields[:1]}
+        n = self.fields.index(secret)
+        nearest = [*reversed(self.fields[:n]), *self.fields[n + 1 :]]
+        names = [field for field in nearest if field.is_for_typing and field.type != "password"]
+        names.sort(key=lambda field: any(field.values))
+        typed = {id(field): username for field in names[:1]}
         typed[id(secret)] = password
         pressed = self.of_type("submit", "image")[:1]
-        for control in self.controls:
-            name = control.attributes.get("name", "")
-            if control.type == "image" and control is pressed[0]:
+        for field in self.fields:
+            name = field.attributes.get("name", "")
+            if field.type == "image" and field is pressed[0]:
                 yield from ((f"{name}.{axis}".lstrip("."), "0") for axis in "xy")
-            elif name and (control.type not in ("submit", "image") or control is pressed[0]):
-                values = [typed[id(control)]] if id(control) in typed else control.values
+            elif name and (field.type not in ("submit", "image") or field is pressed[0]):
+                values = [typed[id(field)]] if id(field) in typed else field.values
                 yield from ((name, value) for value in values)
 
 
@@ -7998,26 +8008,26 @@ def selected_options(markup: str, is_multiple: bool) -> list[str]:
     return selected if selected or is_multiple else list(options)[:1]
 
 
-def control_at(markup: Markup, text: str) -> Control:
+def field_at(markup: Markup, text: str) -> Field:
     attributes = element_of(text[markup.start : markup.end]).attributes
     if markup.name == "select":
         content = text[markup.end : raw_text_end("select", text, markup.end)]
-        return Control("select", attributes, selected_options(content, "multiple" in attributes))
+        return Field("select", attributes, selected_options(content, "multiple" in attributes))
     if markup.name == "textarea":
         content = html.unescape(text[markup.end : markup.content_end]).removeprefix("\n")
-        return Control("textarea", attributes, [content.replace("\n", "\r\n")])
+        return Field("textarea", attributes, [content.replace("\n", "\r\n")])
     kind = attributes.get("type", "submit" if markup.name == "button" else "text").lower()
     if kind in ("checkbox", "radio"):
         values = [attributes.get("value", "on")] if "checked" in attributes else []
     else:
         values = [] if kind in ("button", "reset") else [attributes.get("value", "")]
-    return Control(kind, attributes, values)
+    return Field(kind, attributes, values)
 
 
 def login_form(text: str) -> Form | None:
-    """Return the first form with one password field. One with two is for signing up."""
+    """Return the first form with one password field. One that asks for a new one comes last."""
     forms: list[Form] = []
-    controls: list[tuple[Control, Form | None]] = []  # Each with the form that it stands in.
+    fields: list[tuple[Field, Form | None]] = []  # Each with the form that it stands in.
     open_form = None
     for markup in Scanner().markup_in(text):
         if markup.end > len(text):
@@ -8028,13 +8038,14 @@ def login_form(text: str) -> Form | None:
         elif markup.name == "/form":
             open_form = None
         elif markup.name in ("input", "button", "select", "textarea"):
-            controls.append((control_at(markup, text), open_form))
+            fields.append((field_at(markup, text), open_form))
     by_id = {form.attributes.get("id"): form for form in reversed(forms)}
-    for control, form in controls:
-        owner = by_id.get(control.attributes["form"]) if "form" in control.attributes else form
-        if owner and "disabled" not in control.attributes:
-            owner.controls.append(control)
-    return next((form for form in forms if len(form.passwords) == 1), None)
+    for field, form in fields:
+        owner = by_id.get(field.attributes["form"]) if "form" in field.attributes else form
+        if owner and "disabled" not in field.attributes:
+            owner.fields.append(field)
+    fitting = (form for form in forms if len(form.passwords) == 1)
+    return min(fitting, key=lambda f: changes_password(f.passwords[0].attributes), default=None)
 
 
 def encode_form(form: Form, fields: Iterable[tuple[str, str]], charset: str) -> tuple[str, bytes]:
@@ -8093,7 +8104,7 @@ class Login:
             if not form:
                 return Job(hop, READ_TEXT, "login page")
             if any(redirect.status not in (307, 308) for redirect in redirects):
-                # Single sign-on needs queries and tokens, but even a dashboard is better not seen.
+                # Allow queries, which single sign-on needs, but stop at a path that may act.
                 is_past_sign_in = path_acts(hop.partition("?")[0]) and not signs_in(hop)
                 return "action" if is_past_sign_in else Job(hop, READ_TEXT, "after login")
             if not self.access.is_named(origin_of(hop)):
@@ -8147,7 +8158,7 @@ class Login:
 
 
 def held_back(visits: Iterable[Visit]) -> list[str]:
-    """Return the actions that the user might vouch for, which no way to sign out is."""
+    """Return the URLs skipped as actions, less sign-out links: candidates for --safe."""
     urls = {visit.chain.end for visit in visits if visit.verdict == verdict_for("action")}
     return sorted(url for url in urls if not any(map(says_sign_out, names_in(url))))
 
@@ -8235,7 +8246,9 @@ class Crawler:
         if self.options.sitemap:
             self.find_sitemaps()
         self.visit_all()
-        self.answers.scheduler.doubt_last_pages()
+        # A small site is spared one more request, unless it could wrongly be called fixed.
+        had_problems = self.answers.store and self.answers.store.past_problems()
+        self.answers.scheduler.doubt_last_pages(fewest=2 if had_problems else 20)
         self.visit_all()
         for visit in list(self.stand_ins.in_folders(self.visits.values())):
             visit.verdict = verdict_for("soft-404")
@@ -8429,7 +8442,7 @@ class Crawler:
     def visit(self, visit: Visit) -> None:
         """Judge a visit, and go on from its page."""
         chain = self.follow(visit)
-        verdict, end, page = self.judge(visit, chain), chain.end, chain.response.page
+        verdict, end, page = self.verdict_on(visit, chain), chain.end, chain.response.page
         if chain.cached and self.must_be_fresh(visit, chain, verdict):
             self.answers.invalidate(chain.cached)
             self.frontier.append(visit)
@@ -8495,14 +8508,14 @@ class Crawler:
             return True
         return self.navigator.robots_for(url).allows(url) or Role.START in visit.roles
 
-    def judge(self, visit: Visit, chain: Chain) -> Verdict:
+    def verdict_on(self, visit: Visit, chain: Chain) -> Verdict:
         verdict, end = judge(visit.url, chain, self.scope), chain.end
         if verdict is not OK or not chain.response.is_page:
             return verdict
         if is_trap(end) and Role.START not in visit.roles and self.wants_links(visit, end, None):
             return verdict_for("trap")
         is_ours = is_web(end) and self.scope.is_internal(end)
-        return self.stand_ins.judge(visit, chain) if is_ours else OK
+        return self.stand_ins.verdict_on(visit, chain) if is_ours else OK
 
     def must_be_fresh(self, visit: Visit, chain: Chain, verdict: Verdict) -> bool:
         """No problem, missing anchor or patch may rest on what only an earlier run was told."""
@@ -8804,8 +8817,9 @@ class Judge:
     @functools.cached_property
     def shared(self) -> set[str]:
         """The links on the pages that other checkouts have too."""
-        pages = (page for url, page in self.crawl.pages.items() if not self.tree.git_ignores(url))
-        return {link.partition("#")[0] for page in pages for link in page.links}
+        pages = [page for url, page in self.crawl.pages.items() if not self.tree.git_ignores(url)]
+        flagged = {each.link for page in pages for each in page.flagged}
+        return flagged | {link.partition("#")[0] for page in pages for link in page.links}
 
     @functools.cached_property
     def controls(self) -> set[str]:
@@ -8850,10 +8864,13 @@ class Judge:
             return Response(error="excluded")
         if is_local and scope.options.internal == "ignore":
             return Response(error="ignored")
+        is_ignored = flag is Flag.FOLDER and self.tree.git_ignores(link.rstrip("/") + "/")
+        if is_ignored and link in self.shared:
+            return Response(200, error="git-ignored")
         return Response(status) if status and scope.options.accepts(status) else flag.response
 
     def families(self) -> Iterator[Result]:
-        """A family that was left is placed at one link to the first of its members left."""
+        """Yield a result for each family cut short, placed at a link to its first skipped URL."""
         firsts = {family: min(links) for family, links in self.crawl.families_left.items()}
         self.places.prepare(firsts.values())
         for family, first in firsts.items():
@@ -8882,7 +8899,9 @@ def orphans(crawl: Crawl) -> list[str]:
     if crawl.stopped:  # Their links may be on the pages that were not reached.
         return []
     ends = {url: visit.chain.end for url, visit in crawl.visits.items()}
-    linked: set[str | None] = {chain.end for chain in crawl.sound_chains(Role.START)}
+    starts = (chain.end for chain in crawl.sound_chains(Role.START))
+    fronts = {folder + "index.html" for folder in crawl.setup.tree.directories}
+    linked: set[str | None] = {*filter(is_web, starts), *fronts}
     for url, page in crawl.pages.items():
         if page.kind not in SITEMAP_KINDS:
             linked |= {ends.get(link.partition("#")[0]) for link in page.links} - {url}
@@ -9351,7 +9370,7 @@ class Report:
         return by_type[self.options.report_type]
 
     def with_sources(self, results: list[Result]) -> list[Result]:
-        """Find the places of just these results, where asking one would find those of all."""
+        """Look up the places of only these results; `Result.sources` would look up everyone's."""
         if results:
             results[0].places.prepare(r.link for r in results if r.own_sources is None)
         return results
@@ -10349,7 +10368,7 @@ def as_html(report: Report, most_sound_rows: int = MOST_SOUND_ROWS) -> Iterator[
     urls = {"fixed": report.fixed or [], "orphan": report.orphans or []}
     counts = {name: len(lists.get(name) or urls.get(name, ())) for name in LIST_TITLES}
     counts = {name: count for name, count in counts.items() if count}
-    most = {"summary": 0, "all": FAR if most_sound_rows else 0}.get(report_type, most_sound_rows)
+    most = FAR if report_type == "all" and most_sound_rows else most_sound_rows
     if report_type == "summary":
         lists, urls = {}, {}
     lists = {name: each for name, each in lists.items() if name in TO_FIX or len(each) <= most}
