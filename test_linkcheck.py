@@ -914,10 +914,10 @@ def test_a_sitemap_may_be_a_file(site, name, pack):
 
 
 def test_the_sitemap_of_a_directory_is_checked_on_disk(other):
-    listed = other / "/", other / "/gone.html"
-    write({"s/sitemap.xml": sitemap("urlset", *listed), "s/index.html": ""})
+    listed = other / "/", other / "/gone.html", other / "/lonely.html"
+    write({"s/sitemap.xml": sitemap("urlset", *listed), "s/index.html": "", "s/lonely.html": ""})
     report = check("s", sitemap=True, site_url=other / "/")
-    assert (broken(report), other.log) == (["s/gone.html"], [])
+    assert (broken(report), report.orphans, other.log) == (["s/gone.html"], ["s/lonely.html"], [])
 
 
 def test_a_sitemap_may_be_larger_than_a_page(site):
@@ -1249,6 +1249,12 @@ def test_a_link_to_a_file_that_git_ignores_is_not_ok():
     assert problems(check(".")) == dict.fromkeys(
         ["./b.html", "./vendor/v.md"], "unverified git-ignored"
     )
+
+
+def test_a_link_to_a_folder_that_git_ignores_is_not_ok():
+    repository({".gitignore": "build/\n", "a.md": "[x](build/)"})
+    write({"build/x.o": ""})
+    assert problems(check(".")) == {"./build/": "unverified git-ignored"}
 
 
 def test_without_git_virtualenvs_are_passed_over():
@@ -2375,6 +2381,9 @@ def posted(site, markup, kind="text/html; charset=utf-8"):
         ("<form method=post id=f></form>" + FIELDS.replace(">", " form=f>"), "{}"),
         (FORM.replace("name=u", "type=email name=u"), "{}"),
         (f"{FORM}<input type=password name=again></form>{FORM}", "{}"),
+        (FORM + "<select name=s multiple><option>a</select>", "{}"),
+        (FORM + "<input type=password name=decoy hidden>", "{}&decoy="),
+        (f"<form method=post><input type=password name=new_password></form>{FORM}", "{}"),
         (f"<table><form method=post><tr><td>{FIELDS}</table></form>", "{}"),
     ],
 )
@@ -2589,12 +2598,11 @@ def test_applications_and_other_sites_get_fewer_requests_at_once_than_our_files(
         crowds.append(len(inside))
         time.sleep(0.1)
         inside.pop()
-        is_probe = "probe" in request.target
-        return reply(404) if is_probe else reply(200, titled(request.target), headers=headers)
+        return reply(200, titled(request.target), headers=headers)
 
     start_page = links(*(server / f"/{n}" for n in range(5 * most)))
     site["/"] = lambda request: distant(request) and reply(200, start_page, headers=headers)
-    site.catches_all, site.fallback, other.fallback = True, distant, distant
+    site.fallback = other.fallback = distant
     assert crawl(site / "/").is_ok and fewest <= max(crowds) <= most
 
 
@@ -3579,6 +3587,7 @@ OUTAGES = {
     "521": reply(521),
     "404": reply(404),
     "maintenance": titled("Back soon") + "Down for maintenance",
+    "notice": reply(200, "Back soon", "text/plain"),
 }
 
 
@@ -3618,6 +3627,58 @@ def test_an_outage_that_lasts_condemns_nothing_and_can_be_resumed(site, monkeypa
     assert (broken(report), report.exit_status) == ([], 2)
     serve_with_outage(site, None, repeats=0)
     assert broken(crawl(site / "/", state="s.db", resume=True)) == [site / "/gone"]
+
+
+def test_an_outage_that_redirects_to_a_notice_is_asked_again(site):
+    site["/notice"] = titled("Back soon")
+    serve_with_outage(site, redirect("/notice", 302), repeats=3)
+    assert broken(crawl(site / "/")) == [site / "/gone"]
+
+
+def test_a_control_that_has_itself_gone_is_no_outage(site):
+    dead = [f"/gone{n}" for n in range(12)]
+    site["/"], site["/p"] = titled("Home", "/p"), in_turn(titled("List", *dead), reply(404))
+    report = crawl(site / "/")
+    assert report.complete and set(broken(report)) == {site / path for path in dead}
+
+
+def test_a_maintenance_page_on_a_small_site_fixes_nothing(site, monkeypatch):
+    monkeypatch.setattr(linkcheck, "PATIENCE", 0.05)
+    home, notice = titled("Home", "/p"), titled("Back soon")
+    site["/"], site["/p"] = home, titled("List", "/gone")
+    assert broken(crawl(site / "/", state="s.db")) == [site / "/gone"]
+    site["/"], site["/p"] = in_turn(home, notice), notice
+    report = crawl(site / "/", state="s.db")
+    assert (report.fixed, report.exit_status) == ([], 2)
+
+
+def test_a_page_with_a_session_in_its_address_is_not_new_every_night(site):
+    site.fallback = lambda request: links("/gone") if "sid" in request.target else reply(404)
+    news = []
+    for night in range(3):
+        site["/"] = links(f"/p?sid={night}")
+        news += [result.new for result in crawl(site / "/", state="s.db").problems]
+    assert news == [True, False, False]
+
+
+@pytest.mark.parametrize("status", [403, 500])
+def test_a_rate_limiter_is_outwaited_whatever_it_answers(monkeypatch, status):
+    served = [-9.0]
+
+    def limiter(url, now):
+        if now - served[-1] < 0.2:
+            return linkcheck.Response(status), 0.05
+        served.append(now)
+        return OK
+
+    answers, starts = simulate(monkeypatch, numbered(100), limiter, internal=True)
+    assert set(answers.values()) == {200} and len(starts) < 250
+
+
+def test_an_offer_of_safe_keeps_an_escaped_route_as_it_is(site):
+    site["/"] = links("/i?route=%2Fserver%2Fsql", "/i?route=%2Fserver%2Fdrop")
+    offers = check(site / "/", username="ann:s3cret").statistics()
+    assert sum("  --safe " in line for line in offers) == 2
 
 
 def test_pagination_and_a_wiki_among_its_histories_are_read_to_the_end(site):
