@@ -5653,6 +5653,13 @@ def proxy_refusal(status: int) -> Unreadable:
     return Unreadable(reason, f"the proxy answered {status}", transient=status in (502, 504))
 
 
+def idle_time() -> float:
+    """A clock that stops while we compute. Threads that parse large pages hold up the others, and
+    that must not be taken for a queue at the server.
+    """
+    return time.monotonic() - time.process_time()
+
+
 class PoolingHandler(urllib.request.BaseHandler):
     """The opener's only handler, so that it follows no redirect and opens no `file:` URL."""
 
@@ -5665,7 +5672,8 @@ class PoolingHandler(urllib.request.BaseHandler):
         self.tls_lock = threading.Lock()
         self.lock = threading.Lock()
         self.idle: dict[str, list[Connection]] = {}  # By origin, the longest unused first.
-        # For each thread that waits for an answer: since when, and whether on a reused connection.
+        # For each thread that waits for an answer: the `idle_time` at which it began to, and
+        # whether on a reused connection.
         self.waiting: dict[int, tuple[float, bool]] = {}
 
     def http_open(self, request: TimedRequest) -> HttpResponse:
@@ -5679,11 +5687,11 @@ class PoolingHandler(urllib.request.BaseHandler):
     def wait_of(self, thread: int) -> Timing | None:
         """Return how long a thread has waited for the head of an answer, if it still does."""
         wait = self.waiting.get(thread)
-        return wait and Timing(time.monotonic() - wait[0], is_reused=wait[1])
+        return wait and Timing(idle_time() - wait[0], is_reused=wait[1])
 
     def send(self, request: TimedRequest) -> HttpResponse:
         if connection := self.take_idle(request):
-            self.waiting[threading.get_ident()] = time.monotonic(), True
+            self.waiting[threading.get_ident()] = idle_time(), True
             # The server may have given up on this connection. A real fault will show again.
             with contextlib.suppress(*NETWORK_ERRORS), hanging_up_on_error(connection):
                 response = connection.exchange(request)
@@ -5694,7 +5702,7 @@ class PoolingHandler(urllib.request.BaseHandler):
         self.make_room()
         context = self.context_for(request.origin) if request.type == "https" else None
         connection = Connection(request.origin, self.proxy_for(request.origin), self.dialer)
-        self.waiting[threading.get_ident()] = time.monotonic(), False
+        self.waiting[threading.get_ident()] = idle_time(), False
         with hanging_up_on_error(connection):
             connection.establish(request.deadline, context)
             return connection.exchange(request)
