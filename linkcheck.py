@@ -110,7 +110,7 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, wa
 from email.utils import mktime_tz, parsedate_tz
 from html.entities import html5 as named_references
 from html.parser import HTMLParser
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, Union
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, Union, cast
 from urllib.parse import quote, unquote, unquote_plus, unquote_to_bytes, urlencode
 
 if TYPE_CHECKING:
@@ -121,6 +121,7 @@ __all__ = ["Report", "Result", "Source", "UsageError", "check", "crawl", "crawl_
 __version__ = "3.0.0"
 
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 # == Text ==========================================================================================
@@ -192,6 +193,13 @@ def compiled(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern)
 
 
+def memoised(method: Method) -> Method:
+    """Cache a method's results in its own instance, so that they do not outlive the run."""
+    return cast(
+        Method, functools.cached_property(lambda self: functools.cache(method.__get__(self)))
+    )
+
+
 def common_start(items: Iterable[object], others: Iterable[object]) -> int:
     """Return how many items at their starts two sequences have in common."""
     return sum(itertools.takewhile(bool, map(operator.eq, items, others)))
@@ -218,7 +226,6 @@ def match_end(pattern: re.Pattern[str], text: str, start: int) -> int:
 # is a Flag if the page alone tells, in `Scope.skip_reason` if the URL does, in `judge` if one
 # answer is enough, and in `Judge.reconsider` if it takes the whole crawl.
 
-
 VERDICTS = "ok", "broken", "unverified", "skipped"
 
 
@@ -228,18 +235,10 @@ class Reason(NamedTuple):
 
 
 REASONS = {
-    "status": Reason("broken"),
-    "anchor": Reason("broken"),
+    **dict.fromkeys(("status", "anchor", "mixed-content", "whitespace"), Reason("broken")),
+    **dict.fromkeys(("dns", "connect", "tls", "timeout", "protocol"), Reason("broken")),
+    **dict.fromkeys(("bad-url", "redirect-loop"), Reason("broken")),
     "soft-404": Reason("unverified", "the site answers so for any name"),
-    "dns": Reason("broken"),
-    "connect": Reason("broken"),
-    "tls": Reason("broken"),
-    "timeout": Reason("broken"),
-    "protocol": Reason("broken"),
-    "bad-url": Reason("broken"),
-    "redirect-loop": Reason("broken"),
-    "mixed-content": Reason("broken"),
-    "whitespace": Reason("broken"),
     "rate-limit": Reason("unverified", "--delay"),
     "refused": Reason("unverified", "--accept"),
     "login": Reason("unverified", "--login, --cookies"),
@@ -266,7 +265,6 @@ REASONS = {
     "template": Reason("skipped", "a generator fills it in"),
     "baseline": Reason("skipped", "--baseline"),
 }
-
 
 # How much of a body is wanted. Each level includes those before it.
 READ_NOTHING, READ_PAGE, READ_SITEMAP, READ_TEXT = range(4)
@@ -297,7 +295,7 @@ class Links:
         self.line = 1
         self.column = 1
 
-    def add(self, found: Sequence[Found], text: str, end: int = 0) -> None:
+    def add(self, found: Iterable[Found], text: str, end: int = 0) -> None:
         """Take the links of `text`, in order. The next call goes on from offset `end`."""
         fields: list[Any] = list(itertools.chain.from_iterable(found))  # zip(*) is slower.
         self.tags += fields[1::5]
@@ -669,19 +667,19 @@ def as_text(value: object) -> str:
     raise ValueError(f"expected text or a number, not a {type(value).__name__}")
 
 
-def option_group(title: str) -> Callable[..., Any]:
-    return functools.partial(Option, title)
-
-
-crawling = option_group("what is crawled")
-requests = option_group("requests")
-access = option_group("access")
-local = option_group("files and directories")
-reports = option_group("reports")
-mailing = option_group("e-mail")
-memory = option_group("between runs")
+# Each of these declares an option in one group of --help.
+crawling: Any = functools.partial(Option, "what is crawled")
+requests: Any = functools.partial(Option, "requests")
+access: Any = functools.partial(Option, "access")
+local: Any = functools.partial(Option, "files and directories")
+reports: Any = functools.partial(Option, "reports")
+mailing: Any = functools.partial(Option, "e-mail")
+memory: Any = functools.partial(Option, "between runs")
 
 POLICY = one_of("check", "ignore", "follow")
+ANCHORS = one_of("none", "internal", "all")
+REPORT_TYPE = one_of("errors", "summary", "all")
+WHEN = one_of("always", "error", "change")
 FAIL_LEVELS = "never", "network", "broken", "unverified", "redirect"
 # A new format needs its name here, its function in FORMATS, and its first line in OUR_OUTPUT.
 # `format_of` says which file extension picks it.
@@ -705,32 +703,21 @@ class Options:
     exclude: tuple[re.Pattern[str], ...] = crawling("REGEX...", "skip matching URLs", regex)
     include: tuple[re.Pattern[str], ...] = crawling("REGEX...", "skip all other URLs", regex)
     types: tuple[str, ...] = crawling("-t A,B", "only these tags; CSS is style", str.lower)
-    anchors: str = crawling(
-        "WHERE", "verify #fragments: none, internal or all", one_of("none", "internal", "all"),
-        "internal",
-    )  # fmt: skip
+    anchors: str = crawling("WHERE", "verify fragments: none, internal, all", ANCHORS, "internal")
     strict: bool = crawling("-C", "white space around a link makes it broken", switch)
     sitemap: bool = crawling("", "also start from the sitemaps, and list orphan pages", switch)
     robots: bool = crawling("", "obey robots.txt on internal hosts", switch)
     max_urls: int = crawling("N", "stop after requesting N URLs", whole(1), "1000000")
-    max_variants: int = crawling(
-        "N", "leave a family of URLs after N requests without news", whole(1), "100"
-    )
+    max_variants: int = crawling("N", "leave a URL family after N without news", whole(1), "100")
     max_time: float = crawling("TIME", "stop after this long; 0 never does", duration, "0")
     max_page_size: int = crawling("SIZE", "read no page larger than this, unpacked", size, "32M")
 
     threads: int = requests("-w --workers N", "the most requests in flight", whole(1, 1000), "512")
-    per_host: int | None = requests(
-        "N", "requests in flight to one host (default: 8, more if it keeps up)", whole(1, 1000)
-    )
-    processes: int | None = requests(
-        "N", "helper processes; 0 for none (default: chosen by the work)", whole(0, 64)
-    )
+    per_host: int | None = requests("N", "a fixed number in flight to one host", whole(1, 1000))
+    processes: int | None = requests("N", "helper processes (default: as needed)", whole(0, 64))
     timeout: float = requests("-T TIME", "for one whole request; 0 waits forever", duration, "10")
     retries: int = requests("N", "after time-outs, resets, 429 and 5xx", whole(0, 100), "2")
-    delay: tuple[float, float] = requests(
-        "TIME", "between requests to one host; MIN-MAX is random", pause, "0"
-    )
+    delay: tuple[float, float] = requests("TIME", "pause for each host, or MIN-MAX", pause, "0")
     method: str = requests("METHOD", "get, or head if it will do", one_of("get", "head"), "get")
     no_redirects: bool = requests("", "report a redirect itself, as ok", switch)
     max_redirects: int = requests("N", "longest chain of redirects", whole(0, 100), "20")
@@ -745,9 +732,7 @@ class Options:
     cookies: str | None = access("FILE", "send the cookies of a Netscape cookies.txt")
     login: str | None = access("URL", "sign in through this page's form, with -u and -p")
     no_login_check: bool = access("", "the cookies are no login, so do not check it", switch)
-    safe: tuple[re.Pattern[str], ...] = access(
-        "REGEX...", "request matching links even if they look like actions", regex
-    )
+    safe: tuple[re.Pattern[str], ...] = access("REGEX...", "request these held-back links", regex)
     ca_file: str | None = access("FILE", "trust these certificates beside the system's")
     client_cert: str | None = access("FILE", "PEM file with a client certificate and its key")
     insecure: bool = access("", "do not verify certificates", switch)
@@ -757,20 +742,13 @@ class Options:
     since: str | None = local("REF", "ask other sites only about lines added since this commit")
     pretty_urls: bool = local("", "about may mean about.html", switch)
 
-    format: str | None = reports(
-        "-f FORMAT", f"{', '.join(FORMAT_NAMES)} (default: lines)", one_of(*FORMAT_NAMES)
-    )
-    report_type: str = reports(
-        "-E TYPE", "errors, summary or all", one_of("errors", "summary", "all"), "errors"
-    )
+    format: str | None = reports("-f FORMAT", ", ".join(FORMAT_NAMES), one_of(*FORMAT_NAMES))
+    report_type: str = reports("-E TYPE", "errors, summary or all", REPORT_TYPE, "errors")
     print_all: bool = reports("", "list every link: --report-type all", switch)
     fail_on: str = reports("LEVEL", ", ".join(FAIL_LEVELS), one_of(*FAIL_LEVELS), "broken")
     output: str | None = reports("-o FILE", "write the report; the extension picks the format")
     console: bool = reports("-c", "print a written or mailed report too", switch)
-    when: str = reports(
-        "-W WHEN", "report always, on error or on change", one_of("always", "error", "change"),
-        "always",
-    )  # fmt: skip
+    when: str = reports("-W WHEN", "report always, on error or on change", WHEN, "always")
     show_source: bool = reports("-S", "show each link's tag as written", switch)
     newline: str = reports("KIND", "dos, mac, unix or system", one_of(*NEWLINES), "system")
     quiet: bool = reports("-q", "no places, statistics or progress", switch)
@@ -1080,8 +1058,12 @@ def parse_host(host: str) -> str:
     host = host.lower() if host.isascii() else to_ascii(host)
     if not host or NOT_IN_HOST.search(host):
         raise ValueError("bad host")
-    labels = host.removesuffix(".").split(".")
-    return parse_ipv4(labels) if re.fullmatch(r"\d+|0x[0-9a-f]*", labels[-1]) else host
+    if not re.search(r"(?:^|\.)(?:\d+|0x[0-9a-f]*)\.?$", host):
+        return host
+    try:  # This reads the octal, hexadecimal and shortened forms of an address too.
+        return socket.inet_ntoa(socket.inet_aton(re.sub(r"0x\b", "0", host.removesuffix("."))))
+    except OSError:
+        raise ValueError("bad address") from None
 
 
 def to_ascii(host: str) -> str:
@@ -1095,19 +1077,6 @@ def to_ascii(host: str) -> str:
         label if label.isascii() else "xn--" + label.encode("punycode").decode()
         for label in name.split(".")
     )
-
-
-def parse_ipv4(parts: list[str]) -> str:
-    """Read the decimal, octal, hexadecimal and shortened forms of an address."""
-    if len(parts) > 4 or not all(re.fullmatch(r"\d+|0x[0-9a-f]*", part) for part in parts):
-        raise ValueError("bad address")
-    *leading, last = (
-        int(part[2:] or "0", 16) if part[:2] == "0x" else int(part, 8 if part[0] == "0" else 10)
-        for part in parts
-    )
-    if last >= 256 ** (4 - len(leading)):
-        raise ValueError("bad address")
-    return str(ipaddress.IPv4Address(bytes(leading) + last.to_bytes(4 - len(leading), "big")))
 
 
 def origin_of(url: str) -> str:
@@ -1459,15 +1428,17 @@ CSS_TOKEN = rf"""(?isx) (?=[/"'\\@uUiI()]) (?:
     | (?P<set>image-set\() | (?P<open>\() | (?P<close>\)) | \\. )"""
 
 
-def css_links(css: str, offset: int = 0) -> Iterator[tuple[Found, bool]]:
-    """Yield each link, and whether it is imported. `offset` is that of the CSS in its document."""
+def css_links(css: str, sheets: list[str], offset: int = 0) -> Iterator[Found]:
+    """Yield each link, and add to `sheets` those that are imported. The CSS starts at `offset`."""
     depth = 0  # Of parentheses within image-set(), where a plain string is a URL too.
     for match in re.finditer(CSS_TOKEN, css):
         kind = match.lastgroup
         if kind == "url" or (kind == "string" and (match["import"] or depth == 1)):
             value = css_value(match[kind])
             if value and not value.startswith("#"):
-                yield (offset + match.start(), "style", value, match[0], ""), bool(match["import"])
+                yield offset + match.start(), "style", value, match[0], ""
+                if match["import"]:
+                    sheets.append(value)
         elif kind == "set" or (depth and kind == "open"):
             depth += 1
         elif depth and kind == "close":
@@ -1489,9 +1460,8 @@ def css_escape(match: re.Match[str]) -> str:
 
 
 def stylesheet_links(css: str) -> Links:
-    links, found = Links(), list(css_links(css))
-    links.add([link for link, _ in found], css)
-    links.sheets += [link[2] for link, imported in found if imported]
+    links = Links()
+    links.add(css_links(css, links.sheets), css)
     return links
 
 
@@ -1648,7 +1618,7 @@ def attribute_links(tag: str, attributes: dict[str, str]) -> Iterator[tuple[str,
             if tag in ("a", "area") or value.strip(SPACE)[:1] not in ("", "#"):
                 yield tag, value
     if "(" in attributes.get("style", ""):
-        yield from (("style", link[2]) for link, _ in css_links(attributes["style"]))
+        yield from (("style", link[2]) for link in css_links(attributes["style"], sheets=[]))
 
 
 def element_traits(tag: str, attributes: dict[str, str]) -> Iterator[str]:
@@ -1759,10 +1729,6 @@ class Markup(NamedTuple):
     content_end: int  # The end of the raw text that follows it, as in a script.
     is_empty: bool = False  # It closes itself.
 
-    @property
-    def is_start_tag(self) -> bool:
-        return self.name[:1].isalpha()
-
 
 class Scanner:
     """Finds where each piece of markup ends, as the HTML standard does."""
@@ -1806,13 +1772,6 @@ def raw_text_end(tag: str, text: str, start: int) -> int:
         return script_end(text, start)
     end = tag != "plaintext" and compiled(rf"(?ai)</{tag}[{SPACE}/>]").search(text, start)
     return end.start() if end else len(text)
-
-
-def elements_in(text: str) -> Iterator[Element]:
-    """Yield every finished tag of a document, with its attributes."""
-    for markup in Scanner().markup_in(text):
-        if markup.name and markup.end <= len(text):
-            yield element_of(text[markup.start : markup.end])
 
 
 class LinkParser:
@@ -1891,7 +1850,7 @@ class LinkParser:
         self.scanner.step_over(markup)
         if markup.name == "/template" and self.open_templates:
             self.open_templates -= 1
-        if not markup.is_start_tag:
+        if not markup.name[:1].isalpha():  # Only start tags matter.
             return
         element = element_of(text[markup.start : markup.end])
         if not self.open_templates:
@@ -1900,7 +1859,7 @@ class LinkParser:
             if element.links or element.tag == "iframe":
                 self.take_links(element, markup, text)
             if element.tag in ("base", "title", "style"):
-                self.take_content(element, markup, text)
+                self.take_content(element, text[markup.end : markup.content_end], markup.end)
         if markup.name == "template" and not markup.is_empty:
             is_shown = "shadowrootmode" in element.attributes and not self.open_templates
             self.open_templates += not is_shown
@@ -1921,16 +1880,13 @@ class LinkParser:
         elif tag == "meta" and is_refresh(attributes) and is_prompt(attributes.get("content", "")):
             self.links.refresh = links[0][1]
 
-    def take_content(self, element: Element, markup: Markup, text: str) -> None:
+    def take_content(self, element: Element, content: str, offset: int) -> None:
         if element.tag == "base" and self.links.base is None:
             self.links.base = element.attributes.get("href")
         elif element.tag == "title" and self.links.title is None:
-            self.links.title = text[markup.end : markup.content_end].partition("<")[0][:300]
+            self.links.title = content.partition("<")[0][:300]
         elif element.tag == "style":
-            for link, imported in css_links(text[markup.end : markup.content_end], markup.end):
-                self.found.append(link)
-                if imported:
-                    self.links.sheets.append(link[2])
+            self.found += css_links(content, self.links.sheets, offset)
 
 
 def html_links(chunks: Iterable[str], xml: bool = False, texts: bool = True) -> Links:
@@ -1950,7 +1906,8 @@ def visible_text(markup: str) -> str:
 @functools.lru_cache(maxsize=4096)
 def link_text(markup: str) -> str:
     """Return a link's words, or else its image's description."""
-    descriptions = (element.attributes.get("alt") for element in elements_in(markup))
+    tags = (markup[tag.start : tag.end] for tag in Scanner().markup_in(markup) if tag.name == "img")
+    descriptions = (element_of(tag).attributes.get("alt") for tag in tags)
     text = visible_text(markup) or next(filter(None, descriptions), "")
     return printable(" ".join(text.split()))[:200]
 
@@ -2796,8 +2753,8 @@ ROBOTS_SIZE = 500 * 1024  # RFC 9309 asks for this much to be read, and lets the
 ROBOTS_LINE = r"(?m)^[ \t]*([a-zA-Z-]+)[ \t]*:([^#\n]*)"
 
 
-def robots_links(chunks: Iterable[str]) -> Links:
-    links, text = Links(), "".join(chunks)
+def robots_links(text: str) -> Links:
+    links = Links()
     lines = (line for line in re.finditer(ROBOTS_LINE, text) if line[1].lower() == "sitemap")
     links.add([(line.start(1), "sitemap", line[2].strip(), line[0], "") for line in lines], text)
     return links
@@ -3146,7 +3103,7 @@ class ResolvedLinks(dict[str, str]):
 class Linker:
     """Makes the links of a page on the web absolute. Its subclasses do so for files."""
 
-    needs_page = False  # Whether an address may mean different things on pages of one directory.
+    has_routes = False  # If so, an address may mean different things on pages of one directory.
 
     def __init__(self, site_url: str | None = None, preview: str = "") -> None:
         """Links to `site_url`, where a site is published, are led to its `preview` instead."""
@@ -3175,7 +3132,7 @@ class Linker:
 
         def link_of(address: str) -> str:
             path = address.partition("?")[0]
-            needs_page = self.needs_page or not path or path.endswith(":")  # As `http:?a` does.
+            needs_page = self.has_routes or not path or path.endswith(":")  # As `http:?a` does.
             return "" if needs_page else self.link_of(address, directory, encoding)
 
         return ResolvedLinks(link_of)
@@ -3210,7 +3167,8 @@ class Body(NamedTuple):
     """A document to read, and what is known about it."""
 
     kind: str
-    chunks: Iterable[bytes]
+    url: str
+    linker: Linker
     headers: Mapping[str, str] = {}  # Those of PAGE_HEADERS that its server sent.
     is_made: bool = False  # An application made it for this request.
     is_source: bool = False  # A site generator reads it.
@@ -3292,12 +3250,12 @@ def blocked(links: Links) -> Iterator[int]:
             yield n
 
 
-def flags_by_context(links: Links, body: Body, text: str, url: str) -> dict[int, Flag]:
+def flags_by_context(links: Links, body: Body, text: str) -> dict[int, Flag]:
     """Return the occurrences that need no request because of how or where they are written."""
     flags = {}
     if body.is_secure and body.kind in ("html", "xhtml") and Trait.UPGRADES not in links.traits:
         flags.update(dict.fromkeys(blocked(links), Flag.MIXED))
-    if is_file(url):
+    if is_file(body.url):
         flags.update(dict.fromkeys(unfilled(links), Flag.TEMPLATE))
     if "linkcheck" in text:
         lines = set(excused_lines(text))
@@ -3323,13 +3281,6 @@ def control_links(links: Links, absolute: list[str]) -> list[str]:
     return sorted({absolute[n] for n in controls}.difference(plain))
 
 
-def recorded(pieces: Iterable[str], record: list[str]) -> Iterator[str]:
-    """Pass pieces of text on as they come, and keep them."""
-    for piece in pieces:
-        record.append(piece)
-        yield piece
-
-
 class PageReader:
     """Turns bodies into Pages."""
 
@@ -3337,78 +3288,65 @@ class PageReader:
         self.options = options
         self.keeps_markup = keeps_markup
 
-    def read(self, body: Body, job: Job, linker: Linker) -> Page | None:
+    def read(self, body: Body, chunks: Iterable[bytes], job: Job) -> Page | None:
         """None means that the body turned out not to be of its kind."""
-        head, rest = split_head(body.chunks, ROBOTS_SIZE if body.kind == "text" else CHUNK)
+        head, rest = split_head(chunks, ROBOTS_SIZE if body.kind == "text" else CHUNK)
         if body.kind == "sitemap":
-            return self.read_sitemap(head, rest, job.url, linker)
+            return self.read_sitemap(body, head, rest)
         codec = charset_of(head, body.headers.get("content-type", ""), body.kind)
         head = head.removeprefix(byte_order_mark(head))
         try:
             if body.kind == "text":
                 text = "".join(decoded([head], codec))
-                page = self.pack(Body("text", ()), robots_links([text]), job.url, linker)
+                page = self.pack(body, robots_links(text))
                 return page._replace(text=text, charset=codec or "utf-8")
             chunks = limited(itertools.chain([head], rest), self.options.max_page_size)
-            return self.read_page(body, decoded(chunks, codec), job, linker, codec or "utf-8")
+            return self.read_page(body, decoded(chunks, codec), job, codec or "utf-8")
         except UnicodeError as error:  # ISO-2022-JP gives up on some input, even with `replace`.
             raise Unreadable("protocol", f"not valid {codec}") from error
 
-    def read_page(
-        self, body: Body, pieces: Iterable[str], job: Job, linker: Linker, codec: str
-    ) -> Page:
-        record: list[str] = []
-        wants = Wants(self.keeps_markup, body.is_source)
-        links = EXTRACTORS[body.kind](recorded(pieces, record), wants)
-        text = "".join(record)
+    def read_page(self, body: Body, pieces: Iterable[str], job: Job, codec: str) -> Page:
+        streamed, kept = itertools.tee(pieces)
+        links = EXTRACTORS[body.kind](streamed, Wants(self.keeps_markup, body.is_source))
+        text = "".join(kept)
         apply_headers(links, body.headers)
         prints: list[str] = []
         words = None
         is_html = body.kind in ("html", "xhtml")
         if is_html and (job.survey or job.wants_words or body.is_made or may_be_shell(links)):
             prints, words = survey(text, links, job)
-        if is_html and self.options.has_session and is_web(job.url):
-            links.traits.update(login_traits(text, job.url))
+        if is_html and self.options.has_session and is_web(body.url):
+            links.traits.update(login_traits(text, body.url))
         if self.options.types:
             links.keep_tags(self.options.types)
-        page = self.pack(body, links, job.url, linker, codec, text)
+        page = self.pack(body, links, codec, text)
         if not prints:
             return page
         assets = {link for tag, link in zip(links.tags, page.links) if tag in ASSET_TAGS and link}
         return page._replace(assets=[*assets, *page.sheets], fingerprints=prints, words=words)
 
-    def read_sitemap(
-        self, head: bytes, rest: Iterable[bytes], url: str, linker: Linker
-    ) -> Page | None:
-        body: Iterable[bytes] = itertools.chain([head], rest)
+    def read_sitemap(self, body: Body, head: bytes, rest: Iterable[bytes]) -> Page | None:
+        chunks: Iterable[bytes] = itertools.chain([head], rest)
         if head.startswith(b"\x1f\x8b"):
-            body = inflated(body)
+            chunks = inflated(chunks)
         limit = self.options.max_page_size
         is_default = limit == DEFAULTS["max_page_size"]
-        head, rest = split_head(limited(body, SITEMAP_SIZE if is_default else limit))
+        head, rest = split_head(limited(chunks, SITEMAP_SIZE if is_default else limit))
         if is_web(text_of(head).lstrip()):
             links = text_sitemap_links(text_of(head + b"".join(rest)))
-            return self.pack(Body("urlset", ()), links, url, linker) if links else None
+            return self.pack(body._replace(kind="urlset"), links) if links else None
         parser = SitemapParser()
         parser.parse(head, rest)
-        return self.pack(Body(parser.kind, ()), parser.links, url, linker) if parser.kind else None
+        return self.pack(body._replace(kind=parser.kind), parser.links) if parser.kind else None
 
-    def pack(
-        self,
-        body: Body,
-        links: Links,
-        url: str,
-        linker: Linker,
-        codec: str = "utf-8",
-        text: str = "",
-    ) -> Page:
+    def pack(self, body: Body, links: Links, codec: str = "utf-8", text: str = "") -> Page:
         """Make the links absolute, flag those that need no request, and pack them all."""
         values = links.values
-        absolute, flags = linker.join(values, url, links.base, codec)
+        absolute, flags = body.linker.join(values, body.url, links.base, codec)
         if body.new_lines is not None:
             for n in unchanged(links, absolute, body.new_lines):
                 flags.setdefault(n, (Flag.UNCHANGED, absolute[n].partition("#")[0]))
-        for n, flag in flags_by_context(links, body, text, url).items():
+        for n, flag in flags_by_context(links, body, text).items():
             address = trim(values[n])
             flags[n] = flag, (flag is Flag.MIXED and resolve(address)) or opaque(address) or "#"
         for n in flags:
@@ -3426,7 +3364,7 @@ class PageReader:
             sheets=list(filter(None, map(link_of.get, links.sheets))),
             controls=control_links(links, absolute),
             padded=list(padded) if self.options.strict else (),
-            rooted=list(set(rooted)) if is_file(url) and not body.is_source else (),
+            rooted=list(set(rooted)) if is_file(body.url) and not body.is_source else (),
             refresh=link_of.get(links.refresh or "") or None,
             title=links.title or "",
             traits=(*links.traits, Trait.SOURCE) if body.is_source else tuple(links.traits),
@@ -3483,6 +3421,11 @@ def respelled(path: str) -> str:
     doubled = "(?<=.)//+" if os.name == "nt" else "//+"  # There, //server/share is a place.
     segments = re.sub(doubled, "/", path.partition("?")[0]).split("/")
     return "/".join(quote(unquote_to_bytes(segment), safe=":") for segment in segments)
+
+
+def name_in_link(entry: os.DirEntry[str]) -> str:
+    is_directory = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+    return quote(os.fsencode(entry.name), safe=":") + "/" * is_directory
 
 
 def folders_above(link: str) -> Iterator[str]:
@@ -3552,9 +3495,8 @@ class Tree:
         self.typed = {directory_of(link): typed_directory(p) for link, p in self.targets.items()}
         tops = [*self.typed, self.root or "/"]
         self.trusted = {top[: n + 1] for top in tops for n, c in enumerate(top) if c == "/"}
-        self.listings: dict[str, dict[str, bool]] = {}
+        self.listings: dict[str, frozenset[str]] = {}
         self.work_trees: dict[str, str | None] = {"": None}
-        self.names: dict[str, frozenset[str]] = {}
         self.files_below: dict[str, list[str]] = {}
         self.ignored: dict[str, set[str]] = {}  # By work tree.
         self.git_troubles: list[str] = []
@@ -3656,19 +3598,19 @@ class Tree:
                 continue
             seen.add(real_path)
             try:
-                entries = self.listing(directory)
+                names = self.listing(directory)
             except OSError:
                 yield directory
                 continue
-            for name, is_directory in sorted(entries.items()):
-                link = directory + name + "/" * is_directory
+            for name in sorted(names):
+                link = directory + name
                 if not (self.is_users(link) if listed is None else link in listed):
                     continue
-                if not is_directory:
+                if not name.endswith("/"):
                     yield link
-                elif name != "node_modules":
+                elif name != "node_modules/":
                     # Symbolic links go last, so that a directory is met under its own name.
-                    linked = os.path.islink(file_path(directory + name))
+                    linked = os.path.islink(file_path(link[:-1]))
                     (pending.append if linked else pending.appendleft)(link)
 
     def is_users(self, link: str) -> bool:
@@ -3678,48 +3620,34 @@ class Tree:
         is_hidden = name_of(link).startswith(".") and name_of(link) != ".github/"
         return not (is_hidden or os.path.exists(file_path(link) + "pyvenv.cfg"))
 
-    def listing(self, directory: str) -> dict[str, bool]:
-        """Map each name in a directory, spelled as in a link, to whether it is a directory."""
-        if directory not in self.listings:
-            with os.scandir(file_path(directory)) as entries:
-                self.listings[directory] = {
-                    quote(os.fsencode(entry.name), safe=":"): (
-                        os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
-                    )
-                    for entry in entries
-                }
-        return self.listings[directory]
+    def listing(self, folder: str) -> frozenset[str]:
+        """Return the names in a folder, if there is one. Those of folders end with a slash."""
+        if folder not in self.listings:
+            entries = list(os.scandir(file_path(folder))) if self.is_directory(folder) else []
+            self.listings[folder] = frozenset(map(name_in_link, entries))
+        return self.listings[folder]
 
     def names_in(self, folder: str) -> frozenset[str]:
-        """Return the names in a folder, if there is one. Those of folders end with a slash."""
-        if folder not in self.names:
-            self.names[folder] = frozenset()
-            with contextlib.suppress(OSError):
-                entries = self.listing(folder).items() if self.is_directory(folder) else ()
-                self.names[folder] = frozenset(name + "/" * is_dir for name, is_dir in entries)
-        return self.names[folder]
+        """The same, where a folder that cannot be read may count as empty."""
+        try:
+            return self.listing(folder)
+        except OSError:
+            return frozenset()
 
-    def is_directory(self, link: str) -> bool | None:
-        """None means that there is no such name. Letter case counts, whatever the file system."""
-        bare = link.removesuffix("/")
-        if bare + "/" in self.trusted:
-            return True
-        directory = parent_of(bare)
-        is_known = directory in self.trusted or directory in self.listings
-        if is_known or self.is_directory(directory):
-            return self.listing(directory).get(bare[len(directory) :])
-        return None
+    def is_directory(self, link: str) -> bool:
+        """Letter case counts, whatever the file system."""
+        folder = link.removesuffix("/") + "/"
+        parent = parent_of(folder)
+        return folder in self.trusted or (bool(parent) and name_of(folder) in self.listing(parent))
 
     def locate(self, link: str) -> str | None:
         """Return the file that a static host serves for a link."""
-        is_directory = self.is_directory(link)
-        if is_directory is False and not link.endswith("/"):
+        if not link.endswith("/") and name_of(link) in self.listing(parent_of(link)):
             return link
-        bare = link.removesuffix("/")
-        candidates = [f"{bare}/{name}" for name in INDEX_FILES if is_directory]
-        if self.pretty_urls and link == bare:
+        candidates = [f"{link.removesuffix('/')}/{name}" for name in INDEX_FILES]
+        if self.pretty_urls and not link.endswith("/"):
             candidates.append(f"{link}.html")
-        return next((file for file in candidates if self.is_directory(file) is False), None)
+        return next((f for f in candidates if name_of(f) in self.listing(parent_of(f))), None)
 
     def has_file(self, link: str) -> bool:
         return is_file(link) and name_of(link) in self.names_in(parent_of(link)) and link[-1] != "/"
@@ -3923,15 +3851,19 @@ class Match(NamedTuple):
 
 
 class Index:
-    """The files of one tree, by the names that links may give them."""
+    """The files of one tree, by the last one or two of the names that links may give them."""
 
     def __init__(self, files: list[str]) -> None:
-        self.by_name: dict[str, list[tuple[list[str], str]]] = defaultdict(list)
+        self.by_ending: dict[str, list[tuple[list[str], str]]] = defaultdict(list)
         self.declared: dict[str, list[str]] = {}  # The routes in each page's front matter.
         for file in files:
-            self.by_name[name_of(file)].append((file.split("/")[1:], file))
+            self.add(file.split("/")[1:], file)
             if compiled(PAGE_ENDING).search(file):
                 self.add_page(file)
+
+    def add(self, names: list[str], file: str) -> None:
+        for ending in {*names[-1:], "/".join(names[-2:])} - {""}:
+            self.by_ending[ending].append((names, file))
 
     def add_page(self, file: str) -> None:
         fields = front_matter(text_in(file, 4096))
@@ -3943,12 +3875,15 @@ class Index:
         if re.fullmatch("/[^:{]*", "".join(fields.get("permalink", ()))):
             paths.clear()  # It is published there instead.
         for path in paths.union(from_root(route, folder) for route in routes):
-            if names := route_names(path):
-                self.by_name[names[-1]].append((names, file))
+            self.add(route_names(path), file)
 
-    def matches(self, path: str) -> Iterator[Match]:
+    def matches(self, path: str, home: str = "") -> Iterator[Match]:
+        """A name may have thousands of files, so those below `home` that share two come alone."""
         names = names_to_match(path)
-        for its_names, file in self.by_name.get(names[-1], ()) if names else ():
+        entries = self.by_ending.get("/".join(names[-2:]), [])
+        if not any(file.startswith(home) for _, file in entries):
+            entries = self.by_ending.get("".join(names[-1:]), [])
+        for its_names, file in entries:
             yield Match(file, common_start(names[::-1], its_names[::-1]), names == its_names)
 
 
@@ -3969,7 +3904,6 @@ class Site:
             if address.startswith("/") or not names_file(address):
                 name = "/".join(names_to_match(address))
                 self.siblings[self.parent(address, page)][name] = address, page
-        self.best_match = functools.lru_cache(maxsize=1 << 16)(self.find_best_match)
 
     def find(self, address: str, page: str) -> str:
         """Return the file that an address on a page means, where that is not simply its path."""
@@ -4005,7 +3939,8 @@ class Site:
         bases += self.index.declared.get(page, [])
         return [parse_path(from_root(address, base)) for base in bases]
 
-    def find_best_match(self, address: str, page: str) -> Match | None:
+    @memoised
+    def best_match(self, address: str, page: str) -> Match | None:
         """Of matches that are as long, prefer the linking page's own language and version."""
 
         def rank(match: Match) -> tuple[int, ...]:
@@ -4017,7 +3952,7 @@ class Site:
 
         matches: list[Match] = []
         for path in self.paths_for(address, page):
-            matches += self.index.matches(path)
+            matches += self.index.matches(path, self.home)
             if exact := [match for match in matches if match.is_exact]:
                 return max(exact, key=rank)
         return max(matches, key=rank, default=None)
@@ -4147,10 +4082,6 @@ class Sites:
         find_addresses = compiled(LOCAL_ADDRESS).findall
         self.addresses = functools.cache(lambda page: sorted(set(find_addresses(text_in(page)))))
         self.site = functools.cache(functools.partial(Site, self))
-        self.configured_home = functools.cache(self.find_configured_home)
-        self.is_vault = functools.cache(self.find_vault)
-        self.has_pages = functools.cache(self.find_pages)
-        self.evidence = functools.cache(self.weigh)
 
     def site_for(self, file: str) -> Site | None:
         folder, work_tree = parent_of(file), self.tree.work_tree(parent_of(file))
@@ -4173,18 +4104,22 @@ class Sites:
             return bool(slash or compiled(REPOSITORY_FILE).search(file))
         return home == top and not self.has_pages(top + first + "/", top)
 
-    def find_pages(self, folder: str, top: str) -> bool:
+    @memoised
+    def has_pages(self, folder: str, top: str) -> bool:
         files = self.markdown_in(folder, top)
         return not files or not all(map(compiled(REPOSITORY_FILE).search, files))
 
-    def find_vault(self, top: str) -> bool:
+    @memoised
+    def is_vault(self, top: str) -> bool:
         """Say whether a folder holds notes, in which a bare name finds a file anywhere.
 
         Moving files also leaves such names behind, but only in one folder or into one.
         """
         if self.configured_home(top):
             return ".obsidian/" in self.tree.names_in(top)
-        links = [(page, a) for page in self.markdown_in(top, top) for a in self.addresses(page)]
+        pages = self.markdown_in(top, top)
+        sample = pages[:: 1 + len(pages) // 200]  # A habit shows without reading every page.
+        links = [(page, address) for page in sample for address in self.addresses(page)]
         jumps = [
             (parent_of(page), match.folder)
             for page, name in links
@@ -4196,7 +4131,8 @@ class Sites:
         is_habit = len(jumps) >= max(10, len(links) / 4)
         return is_habit and all(len(set(folders)) >= 3 for folders in zip(*jumps))
 
-    def find_configured_home(self, folder: str) -> str | None:
+    @memoised
+    def configured_home(self, folder: str) -> str | None:
         """Look in and above a folder, and beside one that is named docs."""
         above = parent_of(folder) if self.tree.work_tree(folder) != folder else ""
         beside = self.tree.names_in(above) if above and name_of(folder) == "docs/" else ()
@@ -4207,15 +4143,16 @@ class Sites:
                 return folder
         return self.configured_home(above) if above else None
 
+    @memoised
     def evident_home(self, folder: str, top: str) -> str | None:
         """Return the outermost folder around this one whose links plainly work as routes.
 
         The whole tree counts only for the files at its top, and for a part that has few links.
         """
         parts = [each for each in (folder, *folders_above(folder)) if len(each) > len(top)]
-        routes = {part: self.evidence(part, top, part != top) for part in parts or [top]}
+        routes = {part: self.count_routes(part, top, part != top) for part in parts or [top]}
         if 0 < max(routes.values()) < 10 or (not parts and routes[top]):
-            routes[top] = self.evidence(top, top, True)
+            routes[top] = self.count_routes(top, top, True)
         # A slip or two in a plain repository are no evidence.
         return min((part for part, count in routes.items() if count >= 10), key=len, default=None)
 
@@ -4224,7 +4161,8 @@ class Sites:
         first, last = (bisect.bisect_left(files, bound) for bound in (folder, folder + "\x7f"))
         return [file for file in files[first:last] if file_kind(file) in ("markdown", "mdx")]
 
-    def weigh(self, folder: str, top: str, with_subfolders: bool) -> int:
+    @memoised
+    def count_routes(self, folder: str, top: str, with_subfolders: bool) -> int:
         """Return how many links in a folder work only as routes, if that is usual there."""
         paths = routes = dead = 0
         below = self.markdown_in(folder, top)
@@ -4258,6 +4196,7 @@ DRIVE = r"(?i)(?:file:/*)?[a-z]:(?:[/\\]|%5C)"
 ABSOLUTE = r"[a-zA-Z][-+.a-zA-Z0-9]*:|[/\\]{2}"
 HOSTS_OWN = "/.netlify/", "/cdn-cgi/"  # The host answers these, with no file.
 UNKNOWN_BASE = "unknown:"
+TEMPLATE = r"\A---|\{[{%]|<%"  # In an HTML file among a site's sources.
 
 
 class FileLinker(Linker):
@@ -4268,7 +4207,7 @@ class FileLinker(Linker):
         self.tree = tree
         self.root = root
         self.site = site
-        self.needs_page = site is not None
+        self.has_routes = site is not None
         self.published = root  # The folder that --site-url stands for.
 
     def base_of(self, url: str, href: str | None) -> str:
@@ -4431,14 +4370,6 @@ class Redirects:
         return None
 
 
-class Reading(NamedTuple):
-    """How a file is read."""
-
-    kind: str | None
-    linker: FileLinker
-    is_source: bool
-
-
 class FileServer:
     """Answers Jobs from the disk."""
 
@@ -4482,38 +4413,39 @@ class FileServer:
         (location,), flags = self.file_linker(root, None).join([rule.target], root)
         return Response(error="bad-url") if flags else Response(rule.status, location)
 
-    def reading_for(self, file: str) -> Reading:
-        kind = file_kind(file) or ("prose" if file in self.tree.targets else None)
-        root = self.tree.root_of(file)
-        site = self.sites.site_for(file) if kind else None
+    def body_of(self, file: str) -> Body:
+        """Return how a file is read."""
+        tree, is_sitemap = self.tree, file.endswith(SITEMAP_ENDINGS)
+        kind = "sitemap" if is_sitemap else file_kind(file) or "prose"
+        site = None if is_sitemap else self.sites.site_for(file)
         if kind in MARKDOWN_KINDS:
             is_source = bool(site) or ending_of(file) in ("qmd", "rmd")
-            return Reading(kind, self.markdown_linker(root, site), is_source)
-        is_template = site and kind == "html" and compiled(r"\A---|\{[{%]|<%").search(text_in(file))
-        linker = self.markdown_linker if is_template else self.file_linker
-        return Reading(kind, linker(root, site), bool(is_template))
+        else:
+            is_source = bool(site and kind == "html" and compiled(TEMPLATE).search(text_in(file)))
+        linkers = self.markdown_linker if is_source or kind in MARKDOWN_KINDS else self.file_linker
+        return Body(
+            kind,
+            file,
+            linkers(tree.root_of(file), site),
+            is_source=is_source,
+            is_secure=(tree.site_url or "").startswith("https"),
+            new_lines=tree.new_lines_in(file),
+        )
 
     def read(self, job: Job) -> Response:
-        url, tree = job.url, self.tree
+        url = job.url
         is_sitemap = url.endswith(SITEMAP_ENDINGS)
-        is_document = is_sitemap or file_kind(url) or url in tree.targets
+        is_document = is_sitemap or file_kind(url) or url in self.tree.targets
         level = READ_SITEMAP if is_sitemap else READ_PAGE
         if not is_document or job.read < level:
             if not os.access(file_path(url), os.R_OK):
                 raise PermissionError(errno.EACCES, "Permission denied")
             return Response(200, covers=level - 1 if is_document else READ_TEXT)
-        kind, linker, is_source = self.reading_for(url)
+        body = self.body_of(url)
         with open(file_path(url), "rb", buffering=0) as file:
-            body = Body(
-                "sitemap" if is_sitemap or not kind else kind,
-                iter(functools.partial(file.read, CHUNK), b""),
-                is_source=is_source,
-                is_secure=(tree.site_url or "").startswith("https"),
-                new_lines=tree.new_lines_in(url),
-            )
-            page = self.reader.read(body, job, linker)
-        if page and linker.site and kind in MARKDOWN_KINDS:
-            page = linker.site.with_labels(page, url)
+            page = self.reader.read(body, iter(functools.partial(file.read, CHUNK), b""), job)
+        if page and body.kind in MARKDOWN_KINDS and (site := self.sites.site_for(url)):
+            page = site.with_labels(page, url)
         return Response(200, page=page)
 
 
@@ -4886,10 +4818,10 @@ class Converter:
         self.mirror = mirror
         self.ends = ends  # Where each URL's redirects end, with any fragment of their own.
         self.linker = linker
-        self.saved_as = functools.cache(self.find_saved)
         self.address_from = functools.lru_cache(maxsize=1 << 16)(self.address_of)
 
-    def find_saved(self, url: str) -> tuple[str | None, str | None]:
+    @memoised
+    def saved_as(self, url: str) -> tuple[str | None, str | None]:
         """Return the path of a URL's file within the mirror, and its kind if it is converted."""
         mirror = self.mirror
         for alias, kind in itertools.product(mirror.aliases(url), mirror.kinds):
@@ -5613,19 +5545,15 @@ class Connection(http.client.HTTPConnection):
             cause = f"no way to the proxy: {problem.detail or problem.error}"
             raise Unreadable("offline", cause) from None
         self._create_connection = lambda *_: sock  # The library's own hook for tests.
-        self.connect()
+        try:
+            self.connect()
+        except OSError as error:
+            refusal = re.match(r"Tunnel connection failed: (\d+)", str(error))
+            raise proxy_refusal(int(refusal[1])) if refusal else error from None
         if context:
             name = host.strip("[].").encode()
             sock.raw = context.wrap_socket(sock.raw, False, False, server_hostname=name)
             sock.timed().do_handshake()  # type: ignore[attr-defined]
-
-    def connect(self) -> None:
-        try:
-            super().connect()
-        except OSError as error:
-            if refusal := re.match(r"Tunnel connection failed: (\d+)", str(error)):
-                raise proxy_refusal(int(refusal[1])) from None
-            raise
 
     def exchange(self, request: TimedRequest) -> HttpResponse:
         target, headers = request.selector, request.headers
@@ -5700,17 +5628,15 @@ class PoolingHandler(urllib.request.BaseHandler):
                 connection.hang_up()
         request.deadline.left()  # After a time-out there is no time for another connection.
         self.make_room()
-        context = self.context_for(request.origin) if request.type == "https" else None
+        context, options = None, self.access.options_for(request.origin)
+        if request.type == "https":
+            with self.tls_lock:  # A context takes some 30 ms to make.
+                context = self.tls_context(options.ca_file, options.client_cert, options.insecure)
         connection = Connection(request.origin, self.proxy_for(request.origin), self.dialer)
         self.waiting[threading.get_ident()] = idle_time(), False
         with hanging_up_on_error(connection):
             connection.establish(request.deadline, context)
             return connection.exchange(request)
-
-    def context_for(self, origin: str) -> ssl.SSLContext:
-        options = self.access.options_for(origin)
-        with self.tls_lock:  # A context takes some 30 ms to make.
-            return self.tls_context(options.ca_file, options.client_cert, options.insecure)
 
     def take_idle(self, request: TimedRequest) -> Connection | None:
         with self.lock:  # A form must not be sent twice, so it gets a new connection.
@@ -5993,8 +5919,8 @@ class Fetcher:
         if wanted:
             headers = {name: reply.field(name) for name in PAGE_HEADERS}
             is_made, is_secure = not is_ready_made(reply), job.url.startswith("https")
-            body = Body(wanted, chunks, headers, is_made, is_secure=is_secure)
-            page = self.reader.read(body, job, self.linker)
+            body = Body(wanted, job.url, self.linker, headers, is_made, is_secure=is_secure)
+            page = self.reader.read(body, chunks, job)
         if not (job.save and self.mirror):
             return page, None
         return page, self.mirror.save(job.url, kind, content_type, self.unless_aborted(chunks))
@@ -6955,8 +6881,6 @@ class Store:
         self.json = json
         self.sqlite_error = sqlite3.Error
         self.stale: dict[str, Response] = {}  # Waiting to hear whether they still hold.
-        self.asking = functools.cache(self.describe_asking)
-        self.slow_digest = functools.cache(self.stretch)
         if os.path.exists(path) and os.path.getsize(path) % 512:  # SQLite would take over 1 byte.
             raise self.not_ours()
         with failing_as(f"cannot write {path}"):  # It may hold a token, and a private site's links.
@@ -7029,13 +6953,12 @@ class Store:
         if time.monotonic() - self.committed > 0.5:
             self.commit()
 
-    def close(self) -> None:
-        self.db.close()
-
     def asked_as(self, job: Job) -> str:
         """The cookies that the user gave say who is asking, however the site has renewed them."""
-        return self.asking(origin_of(job.url), self.setup.access.cookies.header_for(job.url))
+        cookie = self.setup.access.cookies.header_for(job.url)
+        return self.describe_asking(origin_of(job.url), cookie)
 
+    @memoised
     def describe_asking(self, origin: str, cookie: str) -> str:
         """Digest all that could change an origin's answers. Secrets cannot be read back from it."""
         options = self.setup.access.options_for(origin)
@@ -7052,7 +6975,8 @@ class Store:
         secret = bool(cookie or options.header or "Authorization" in headers)
         return self.slow_digest(repr((settings, headers, cookie)), secret)
 
-    def stretch(self, text: str, secret: bool) -> str:
+    @memoised
+    def slow_digest(self, text: str, secret: bool) -> str:
         rounds = 100_000 if secret else 1
         return hashlib.pbkdf2_hmac("sha256", as_typed(text), self.salt, rounds).hex()[:16]
 
@@ -7218,7 +7142,6 @@ class Scope:
         self.ignored = Prefixes(options.ignore, "--ignore")
         self.within = Prefixes([options.within] if options.within else [], "--within")
         self.deepest = FAR if options.depth is None else options.depth
-        self.is_internal = functools.lru_cache(maxsize=1024)(self.is_on_our_sites)
 
     def adopt_site(self, url: str) -> None:
         """Make internal the site that a start URL has led to."""
@@ -7226,12 +7149,9 @@ class Scope:
         self.sites.add(site)
         self.start_shapes.add(shape_of(url))
         self.start_directories[site] = min(directory, self.start_directories.get(site, directory))
-        self.is_internal.cache_clear()
 
-    def is_on_our_sites(self, url: str) -> bool:
-        if not is_web(url):
-            return is_file(url)
-        return site_of(url) in self.sites or self.access.has_accepted_host(url)
+    def is_internal(self, url: str) -> bool:
+        return is_file(url) or site_of(url) in self.sites or self.access.has_accepted_host(url)
 
     def policy(self, url: str) -> str:
         return self.options.internal if self.is_internal(url) else self.options.external
@@ -9169,7 +9089,6 @@ class BaselineKeys:
         first = next(iter(crawl.visits.values()), Visit(""))
         self.home = {site_of(first.url), site_of(first.chain.end)} - {""}
         self.here = one_word(os.getcwd().replace(os.sep, "/"))
-        self.page_key = functools.cache(self.key_of_page)
         self.read = set(map(self.page_key, pages_read(crawl)))
 
     def web_key(self, url: str) -> str:
@@ -9181,7 +9100,8 @@ class BaselineKeys:
         relative = posixpath.relpath("/" + absolute, "/" + self.here)
         return relative + ("/" if path.endswith("/") else "") + mark + fragment
 
-    def key_of_page(self, page: str) -> str:
+    @memoised
+    def page_key(self, page: str) -> str:
         key = self.web_key(page) if is_web(page) else self.file_key(one_word(page))
         return key if "/" in key or "." in key else f"./{key}"
 
@@ -9915,27 +9835,27 @@ class Patcher:
                 yield url
 
     def fixed(self, file: str, data: bytes) -> bytes:
-        kind, linker, is_source = self.files.reading_for(file)
-        mark, codec = byte_order_mark(data), charset_of(data[:CHUNK], "", kind or "")
-        body, encoding = data[len(mark) :], codec or "utf-8"
+        body = self.files.body_of(file)
+        mark, codec = byte_order_mark(data), charset_of(data[:CHUNK], "", body.kind)
+        content, encoding = data[len(mark) :], codec or "utf-8"
         text = text_of(data, codec)
-        links = EXTRACTORS[kind or ""]([text], Wants(is_source=is_source))
+        links = EXTRACTORS[body.kind]([text], Wants(is_source=body.is_source))
 
         def link_of(value: str) -> str:
-            return linker.join([value], file, links.base, encoding)[0][0]
+            return body.linker.join([value], file, links.base, encoding)[0][0]
 
         # A link that is excused, or is a template, stays as it is.
         left = {n for n, flag, _ in self.pages[file].flagged if flag is not Flag.OUTSIDE}
         new_values = (
-            None if n in left else self.new_value(value, link_of, bool(linker.site))
+            None if n in left else self.new_value(value, link_of, body.linker.has_routes)
             for n, value in enumerate(links.values)
         )
         if not encoding.startswith("utf"):
             new_values = (new and escape(new, UNSAFE) for new in new_values)
         with contextlib.suppress(UnicodeError):
-            original = body.decode(encoding, "surrogateescape")
+            original = content.decode(encoding, "surrogateescape")
             # Only a text that goes back to its very bytes can be changed in one place alone.
-            is_faithful = original.encode(encoding, "surrogateescape") == body
+            is_faithful = original.encode(encoding, "surrogateescape") == content
             if is_faithful and len(original) - original.count("\r\n") == len(text):
                 patched = edited(original, edits_for(text, links, new_values))
                 return mark + patched.encode(encoding, "surrogateescape")
@@ -10684,7 +10604,7 @@ class Run(contextlib.ExitStack):
             return None
         names = "\n".join(sorted({*self.setup.start_urls, *self.setup.tree.targets}))
         store = Store(path, self.setup, digest(names))
-        self.callback(store.close)
+        self.callback(store.db.close)
         if mirror:  # Now that the state is locked, no other run is writing there.
             mirror.discard(mirror.scratch)
         return store

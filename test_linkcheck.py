@@ -774,7 +774,7 @@ def test_no_text_trips_the_small_parsers():
     pick = random.Random(2)
     for _ in range(3000):
         text = jumble(pick, pieces, 14)
-        assert all(0 <= offset < len(text) for (offset, *_), _ in linkcheck.css_links(text))
+        assert all(0 <= offset < len(text) for offset, *_ in linkcheck.css_links(text, []))
         assert all(url and url in text and " " not in url for url in linkcheck.srcset_links(text))
 
 
