@@ -469,7 +469,8 @@ class Flag(enum.Enum):
     """Why an occurrence of a link needs no request, as the reason and the status that it gets."""
 
     MALFORMED = "bad-url", None
-    UNROOTED = "ignored", None  # It is from the root, and the root is unknown or is GitHub's.
+    UNROOTED = "ignored", None  # It is from the root, and the root is unknown.
+    GITHUB = "ignored", None, "a page of GitHub's, or another branch"
     OUTSIDE = "status", 404, "outside the repository or the site"
     FOLDER = None, 200  # GitHub lists a folder, even if it has no index page.
     TEMPLATE = "template", None
@@ -1184,6 +1185,13 @@ def parse_host_name(text: str, option: str) -> str:
         return parse_site(name.rstrip("/"))
     except ValueError:
         raise UsageError(f"{option}: expected a host or host:port") from None
+
+
+def parse_url(text: str, option: str) -> str:
+    url = resolve(trim(text).partition("#")[0])
+    if not is_web(url):
+        raise UsageError(f"{option}: expected an http or https URL")
+    return url
 
 
 # == Actions =======================================================================================
@@ -1998,16 +2006,6 @@ def label_key(label: str) -> str:
     return " ".join(label.split()).casefold()
 
 
-class Dialect(NamedTuple):
-    """How a document's Markdown differs from GitHub's."""
-
-    is_source: bool = False  # A site generator reads it.
-    is_mdx: bool = False  # JSX may stand anywhere, and indenting makes no code.
-
-
-GITHUB = Dialect()
-
-
 class Definition(NamedTuple):
     value: str
     start: int  # Of the address.
@@ -2023,8 +2021,9 @@ class Block(NamedTuple):
 class BlockFinder:
     """Finds the blocks of a document that can hold links, and its link definitions."""
 
-    def __init__(self, text: str, dialect: Dialect) -> None:
-        self.dialect = dialect
+    def __init__(self, text: str, is_source: bool = False, is_mdx: bool = False) -> None:
+        self.is_source = is_source  # A site generator reads it, and not GitHub.
+        self.is_mdx = is_mdx  # JSX may stand anywhere, and indenting makes no code.
         self.blocks: list[Block] = []
         self.definitions: dict[str, Definition] = {}
         self.containers: tuple[int, ...] = ()
@@ -2037,7 +2036,7 @@ class BlockFinder:
         self.offset = match_end(compiled(FRONT_MATTER), text, 0)
         for line, marks, word in compiled(LINE).findall(text[self.offset :]) if text else ():
             is_plain = word or len(marks) == len(line)
-            if is_plain and self.kind in ("", "text") and dialect is GITHUB:
+            if is_plain and self.kind in ("", "text") and not (is_source or is_mdx):
                 self.take_plain_line(line, marks, bool(word))
             else:
                 self.take_line(line)
@@ -2063,7 +2062,7 @@ class BlockFinder:
         if self.kind == "fence" and not self.containers and "```" not in line and "~~~" not in line:
             return
         wide = line.expandtabs(4).rstrip(" ")
-        if self.dialect.is_mdx or self.open_components:
+        if self.is_mdx or self.open_components:
             wide = wide.lstrip(" ")
         column, kept = self.continue_containers(wide)
         continues = kept == len(self.containers)
@@ -2080,7 +2079,7 @@ class BlockFinder:
             self.close()
             self.containers = (*self.containers[:kept], *opened)[:DEEPEST_NESTING]
             continues = True
-        if self.dialect is not GITHUB and self.take_extension(line, rest):
+        if (self.is_source or self.is_mdx) and self.take_extension(line, rest):
             return
         if not (continues and self.kind == "text" and self.take_underline(rest)):
             self.take_leaf(line, rest)
@@ -2090,7 +2089,7 @@ class BlockFinder:
         is_indenting = compiled(INDENTING_BLOCK).match(rest) or rest.startswith(":   ")
         is_component = compiled(r" {0,3}</?[A-Z][a-z]").match(rest)
         holds_markdown = compiled(r" {0,3}<\w[^>]*\bmarkdown\b").match(rest)
-        is_jsx = self.dialect.is_mdx and compiled(r"</?(?!pre|script|style)[a-z]+\b").match(rest)
+        is_jsx = self.is_mdx and compiled(r"</?(?!pre|script|style)[a-z]+\b").match(rest)
         if self.take_directive(line, rest):
             return True
         if not (is_indenting or is_component or holds_markdown or is_jsx):
@@ -2163,7 +2162,7 @@ class BlockFinder:
             self.lines.append(line)
         elif kind == "html":
             self.take_html(line, rest)
-        elif kind == "fence" and self.dialect.is_source:
+        elif kind == "fence" and self.is_source:
             self.take_fence_line(line)
         elif kind == "heading":
             title = line.replace("#", " ", len(rest.split()[0])).rstrip(" \t")
@@ -2178,7 +2177,7 @@ class BlockFinder:
 
     def take_row(self, line: str, offset: int) -> None:
         self.kind = "table"
-        cells = cells_of(line) if may_link(line) or self.dialect.is_source else ()
+        cells = cells_of(line) if may_link(line) or self.is_source else ()
         self.blocks += [Block("text", offset + cell.start(), cell[0]) for cell in cells]
 
     def close(self, paragraph_as: str = "text") -> bool:
@@ -2188,7 +2187,7 @@ class BlockFinder:
         self.lines = []
         start = self.take_definitions(text) if kind == "text" and "]:" in text else 0
         kind = paragraph_as if kind == "text" else kind
-        if start < len(text) and (kind != "text" or may_link(text) or self.dialect.is_source):
+        if start < len(text) and (kind != "text" or may_link(text) or self.is_source):
             self.blocks.append(Block(kind, self.start + start, text[start:]))
         return start < len(text)
 
@@ -2214,7 +2213,7 @@ def line_effect(
     """
     if marks.strip() and not has_words:  # It may be a rule or an underline.
         return None
-    trial = BlockFinder("", GITHUB)
+    trial = BlockFinder("")
     trial.containers, trial.kind, trial.lines = containers, kind, ["x"] * bool(kind)
     trial.take_line(marks + "x" * has_words)
     if has_words and trial.kind != "text":
@@ -2481,10 +2480,6 @@ def html_heading_slugs(markup: str) -> Iterator[str]:
         yield heading_slug([html.escape(visible_text(words)).replace("_", "\0")])
 
 
-def markdown_links(text: str) -> Links:
-    return links_in_blocks(BlockFinder(text, GITHUB), text)
-
-
 def links_in_blocks(document: BlockFinder, text: str, more: Iterable[Found] = ()) -> Links:
     parser = LinkParser()
     links = parser.links
@@ -2573,28 +2568,26 @@ def blanked(pattern: str, text: str) -> str:
     return compiled(pattern).sub(spaces, text)
 
 
-def document_links(text: str, is_source: bool, is_mdx: bool) -> Links:
+def markdown_links(text: str, is_source: bool = False, is_mdx: bool = False) -> Links:
     """Read Markdown or MDX, as GitHub does or else as a site generator does."""
-    if not (is_source or is_mdx):
-        return markdown_links(text)
     # Some generators read any file as MDX, and then its imports give that away.
-    dialect = Dialect(is_source, is_mdx or bool(compiled(MDX_IMPORT).search(text)))
-    if dialect.is_mdx:
+    is_mdx = is_mdx or (is_source and bool(compiled(MDX_IMPORT).search(text)))
+    if is_mdx:
         text = blanked(MDX_CODE, text)
-    if dialect.is_source:
-        text = compiled(PLACEHOLDER).sub(as_one_word, blanked(TEMPLATE_CODE, text))
-    document = BlockFinder(text, dialect)
+    if is_source:
+        text = blanked(TEMPLATE_CODE, text)
+    has_placeholders = is_source or "]({" in text
+    if has_placeholders:
+        text = compiled(PLACEHOLDER).sub(lambda m: m[0].replace(" ", SPACE_IN_PLACEHOLDER), text)
+    document = BlockFinder(text, is_source, is_mdx)
     links = links_in_blocks(document, text, other_links(document.blocks) if is_source else ())
-    for column in links.values, links.written, links.texts:
+    for column in (links.values, links.written, links.texts) if has_placeholders else ():
         column[:] = [cell.replace(SPACE_IN_PLACEHOLDER, " ") for cell in column]
-    links.anchors += front_matter(text).get("title", ())
-    if dialect.is_source:
+    if is_source or is_mdx:
+        links.anchors += front_matter(text).get("title", ())
+    if is_source:
         note_extensions(document.blocks, links)
     return links
-
-
-def as_one_word(placeholder: re.Match[str]) -> str:
-    return placeholder[0].replace(" ", SPACE_IN_PLACEHOLDER)
 
 
 def other_links(blocks: list[Block]) -> Iterator[Found]:
@@ -2683,10 +2676,6 @@ SITEMAP_KINDS = "urlset", "sitemapindex"
 SITEMAP_SIZE = 50 * 2**20  # The most that the protocol allows.
 
 
-class NoSitemap(Exception):
-    """The document is XML of another kind."""
-
-
 class SitemapParser:
     def __init__(self) -> None:
         from xml.parsers import expat
@@ -2713,19 +2702,19 @@ class SitemapParser:
             for chunk in itertools.chain([content], rest):
                 self.expat.Parse(chunk)
             self.expat.Parse(b"", True)
-        except (NoSitemap, expat.ExpatError, LookupError, ValueError) as error:
+        except (expat.ExpatError, LookupError, ValueError) as error:
             if self.kind or re.search(rb"<(urlset|sitemapindex)\b", head):
                 raise Unreadable("protocol", f"malformed sitemap: {error}") from None
 
     def refuse_doctype(self, name: str, *_: object) -> None:
         self.start(name, {})
-        raise NoSitemap("a DOCTYPE, whose entities could expand without end")
+        raise ValueError("a DOCTYPE, whose entities could expand without end")
 
     def start(self, name: str, _: object) -> None:
         tag = name.rpartition(" ")[2]
         if not self.open:
             if tag not in SITEMAP_KINDS:
-                raise NoSitemap
+                raise ValueError("XML of another kind")
             self.kind = tag
         self.open.append(tag)
         self.pieces.clear()
@@ -3174,6 +3163,7 @@ class Body(NamedTuple):
     is_source: bool = False  # A site generator reads it.
     is_secure: bool = False  # It is served by https, or will be.
     new_lines: Collection[int] | None = None  # With --since, the lines that were added.
+    packages: Collection[str] = ()  # Those that a bundler can import into it.
 
 
 PAGE_HEADERS = "content-type", "refresh", "x-robots-tag", "content-security-policy"
@@ -3193,8 +3183,8 @@ EXTRACTORS: dict[str, Callable[[Iterable[str], Wants], Links]] = {
     "html": lambda text, wants: html_links(text, False, wants.link_texts),
     "xhtml": lambda text, wants: html_links(text, True, wants.link_texts),
     "css": lambda text, _: stylesheet_links("".join(text)),
-    "markdown": lambda text, wants: document_links("".join(text), wants.is_source, False),
-    "mdx": lambda text, wants: document_links("".join(text), wants.is_source, True),
+    "markdown": lambda text, wants: markdown_links("".join(text), wants.is_source, False),
+    "mdx": lambda text, wants: markdown_links("".join(text), wants.is_source, True),
     "notebook": lambda text, _: notebook_links("".join(text)),
     "prose": lambda text, _: prose_links("".join(text)),
 }
@@ -3234,11 +3224,13 @@ def excused_lines(text: str) -> Iterator[int]:
             is_excused = False
 
 
-def unfilled(links: Links) -> Iterator[int]:
+def unfilled(links: Links, packages: Collection[str]) -> Iterator[int]:
     """Yield the occurrences in a file that hold a placeholder, or import a bundler's package."""
     yield from matching(PLACEHOLDER_MARK, links.values, "{", "<", "%")
-    if links.sheets:
-        yield from matching(r"""^@import\s*["'](?:[~@]|[-\w/]+["'])""", links.written, "@import")
+    for n in matching(r"""^@import\s*["']""", links.written, "@import") if links.sheets else ():
+        name = links.values[n]
+        if compiled(r"[~@].*|[-\w/]+").fullmatch(name) or name.partition("/")[0] in packages:
+            yield n
 
 
 def blocked(links: Links) -> Iterator[int]:
@@ -3256,7 +3248,7 @@ def flags_by_context(links: Links, body: Body, text: str) -> dict[int, Flag]:
     if body.is_secure and body.kind in ("html", "xhtml") and Trait.UPGRADES not in links.traits:
         flags.update(dict.fromkeys(blocked(links), Flag.MIXED))
     if is_file(body.url):
-        flags.update(dict.fromkeys(unfilled(links), Flag.TEMPLATE))
+        flags.update(dict.fromkeys(unfilled(links, body.packages), Flag.TEMPLATE))
     if "linkcheck" in text:
         lines = set(excused_lines(text))
         excused = [n for n, line in enumerate(links.lines) if line in lines]
@@ -3520,9 +3512,7 @@ class Tree:
             return None if lines and re.search(rb"\0|\r(?!\n)", file.read()) else lines
 
     def parse_site_url(self, typed: str) -> str:
-        url = resolve(trim(typed)).partition("?")[0]
-        if not is_web(url):
-            raise UsageError("--site-url: expected an http or https URL")
+        url = parse_url(typed, "--site-url").partition("?")[0]
         if self.targets and not (self.root or self.directories):
             raise UsageError("--site-url needs a directory as a target, or --root")
         return url.removesuffix("/") + "/"
@@ -3849,6 +3839,17 @@ class Match(NamedTuple):
         """The folder that holds its siblings, which for an index page is one further up."""
         return parent_of(without_index(self.file))
 
+    def nearness(self, page: str) -> int:
+        return common_start(self.file.split("/"), page.split("/"))
+
+    def is_copy_beside(self, sibling: Match, page: str) -> bool:
+        """Say whether this fits no better than a sibling, and lies deeper. Other versions and
+        translations do, and they keep pages that the linking page's own has lost.
+        """
+        is_deeper = self.folder.count("/") > sibling.folder.count("/")
+        is_nearer = self.nearness(page) > sibling.nearness(page)
+        return is_deeper and not is_nearer and 2 <= self.length <= sibling.length
+
 
 class Index:
     """The files of one tree, by the last one or two of the names that links may give them."""
@@ -3947,8 +3948,7 @@ class Site:
             file, language = match.file, language_of(match.file)
             is_ours = file.startswith(self.home) or names_file(address)
             language_fits = 2 if f"/{language}/" in address else language == language_of(page)
-            nearness = common_start(file.split("/"), page.split("/"))
-            return is_ours, match.length, language_fits, nearness, -len(file)
+            return is_ours, match.length, language_fits, match.nearness(page), -len(file)
 
         matches: list[Match] = []
         for path in self.paths_for(address, page):
@@ -3965,6 +3965,8 @@ class Site:
             return match.length >= len(names) > 0 and is_by_name
         if usual := self.usual_match(address, page):
             return match.folder == usual.folder or match.length > usual.length
+        if any(match.is_copy_beside(other, page) for other in self.sibling_matches(address, page)):
+            return False
         return match.length >= min(2, len(names)) or "-" in names[-1]
 
     @functools.cached_property
@@ -4009,10 +4011,13 @@ class Site:
         parent = compiled(r"(?<=/)\d+(?=/)").sub("0", parent_of(without_index(address)))
         return f"{names_file(address)} {parent if address[0] == '/' else parent_of(page) + parent}"
 
+    def sibling_matches(self, address: str, page: str) -> list[Match]:
+        sample = itertools.islice(self.siblings[self.parent(address, page)].values(), 16)
+        return [match for each, _ in sample if (match := self.best_match(each, page))]
+
     def usual_match(self, address: str, page: str) -> Match | None:
         """Return a match of a route's sibling, in the folder into which most of them lead."""
-        sample = itertools.islice(self.siblings[self.parent(address, page)].values(), 16)
-        matches = [match for each, _ in sample if (match := self.best_match(each, page))]
+        matches = self.sibling_matches(address, page)
         for folder, count in Counter(match.folder for match in matches).most_common(1):
             if count >= 2 and 2 * count > len(matches):
                 return min((m for m in matches if m.folder == folder), key=lambda m: m.length)
@@ -4027,7 +4032,8 @@ class Site:
             folder = parent_of(address)
             has_folder = len(folder) > 1 and any(folder in f for f in self.tree.files_in(self.top))
             return names_file(address) and has_folder and not (best or self.is_redirected(address))
-        if (best and best.length >= usual.length) or self.tree.has_folder(usual.folder + names[-1]):
+        may_be_best = best and best.length >= usual.length and not best.is_copy_beside(usual, page)
+        if may_be_best or self.tree.has_folder(usual.folder + names[-1]):
             return False
         siblings = self.siblings[self.parent(address, page)].values()
         lost = sum(not self.best_match(*sibling) for sibling in siblings)
@@ -4289,7 +4295,7 @@ class MarkdownLinker(FileLinker):
         if self.site and not (is_inside and self.tree.has_file(link)):
             return self.find_in_site(self.site, address, base, link)
         if top and ".." in address and self.is_githubs_own(address, base, top):
-            raise NoRequest(Flag.UNROOTED)
+            raise NoRequest(Flag.GITHUB)
         if not is_inside:
             raise NoRequest(Flag.OUTSIDE, link)
         return self.page_of_folder(link) if self.tree.has_folder(link) else link
@@ -4315,12 +4321,20 @@ class MarkdownLinker(FileLinker):
         raise NoRequest(Flag.FOLDER, link)
 
     def is_githubs_own(self, address: str, base: str, top: str) -> bool:
-        """Say whether a link climbs out of blob/BRANCH/ to a GitHub page, such as ../../issues."""
+        """Say whether a link climbs out of blob/BRANCH/, as ../../issues and ../main/LICENSE do."""
         shown_at = "/blob/%/" + base[len(top) :]
         first, _, rest = path_below("/", address, shown_at)[1:].partition("/")
-        is_ours = first == "blob" and (rest + "/").startswith("%25/")
-        is_branch = first == "blob" and "blob/" not in address
-        return not (is_ours or is_branch) and (first in GITHUB_PAGES or not first)
+        branch = rest.partition("/")[0]
+        if first != "blob":
+            return first in GITHUB_PAGES or not first
+        return branch != "%25" and ("blob/" in address or self.has_branch(top, unquote(branch)))
+
+    @memoised
+    def has_branch(self, top: str, name: str) -> bool:
+        refs = f"refs/heads/{name}", f"refs/remotes/*/{name}"
+        with contextlib.suppress(GitError):
+            return bool(name and run_git(top, "for-each-ref", *refs))
+        return False
 
 
 class RedirectRule(NamedTuple):
@@ -4430,7 +4444,16 @@ class FileServer:
             is_source=is_source,
             is_secure=(tree.site_url or "").startswith("https"),
             new_lines=tree.new_lines_in(file),
+            packages=self.packages_for(parent_of(file)) if kind == "css" else (),
         )
+
+    @memoised
+    def packages_for(self, folder: str) -> set[str]:
+        """Return the dependencies of each package.json in or above a folder."""
+        named = re.findall(
+            r'"([-\w.]+)"\s*:\s*"(?:[\^~\d*]|\w+:)', text_in(folder + "package.json")
+        )
+        return {*named, *(self.packages_for(parent_of(folder)) if folder != "/" else ())}
 
     def read(self, job: Job) -> Response:
         url = job.url
@@ -4458,8 +4481,14 @@ def is_special(path: str) -> bool:
     return is_stream or (os.path.exists(path) and not os.path.isfile(path))
 
 
-def scratch_path(directory: str) -> str:
-    return os.path.join(directory, f".linkcheck-{os.urandom(8).hex()}.tmp")
+@contextlib.contextmanager
+def scratch_file(directory: str) -> Iterator[str]:
+    path = os.path.join(directory, f".linkcheck-{os.urandom(8).hex()}.tmp")
+    try:
+        yield path
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(path)
 
 
 def check_writable(path: str) -> None:
@@ -4469,9 +4498,8 @@ def check_writable(path: str) -> None:
         if os.path.exists(path) and not os.access(path, os.W_OK):
             raise OSError(errno.EACCES, "it is read-only")
         if not is_special(path):
-            probe = scratch_path(os.path.dirname(os.path.realpath(path)))
-            open(probe, "xb").close()
-            os.remove(probe)
+            with scratch_file(os.path.dirname(os.path.realpath(path))) as probe:
+                open(probe, "xb").close()
 
 
 def replace_file(scratch: str, path: str) -> None:
@@ -4481,16 +4509,6 @@ def replace_file(scratch: str, path: str) -> None:
             os.fsync(file.fileno())
         os.chmod(scratch, os.stat(path).st_mode & 0o777)
     os.replace(scratch, path)
-
-
-@contextlib.contextmanager
-def scratch_file(directory: str) -> Iterator[str]:
-    path = scratch_path(directory)
-    try:
-        yield path
-    finally:
-        with contextlib.suppress(OSError):
-            os.remove(path)
 
 
 def write_whole(path: str, data: bytes) -> None:
@@ -5040,7 +5058,7 @@ class Access:
         self.options = options
         self.logins = targets.logins
         self.start_origins = set(map(origin_of, targets.links))
-        self.login_url = parse_login_url(options.login) if options.login else ""
+        self.login_url = parse_url(options.login, "--login") if options.login else ""
         self.start_schemes = {link.partition(":")[0] for link in targets.links}
         self.accepted = {parse_host_name(h, "--accepted-hosts") for h in options.accepted_hosts}
         self.sections = {parse_host_name(h, "[host]"): keys for h, keys in options.hosts.items()}
@@ -5133,13 +5151,6 @@ def is_secret_header(name: str) -> bool:
 def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
     public = tuple(header for header in values.get("header", ()) if not is_secret_header(header[0]))
     return {**without_password(values), "client_cert": None, "header": public}
-
-
-def parse_login_url(typed: str) -> str:
-    url = resolve(trim(typed).partition("#")[0])
-    if not is_web(url):
-        raise UsageError("--login: expected the http or https URL of the sign-in page")
-    return url
 
 
 class Proxy(NamedTuple):
@@ -6325,6 +6336,11 @@ FIXED_BATCH_SECONDS = 0.2  # or this long with --per-host, where no window waits
 LARGEST_BATCH = 64
 
 
+def kind_of(url: str) -> tuple[str, str, bool]:
+    """URLs with the same top folder and extension, and a query or none, are served alike."""
+    return "".join(directory_of(url).split("/")[3:4]), ending_of(url), "?" in url
+
+
 class Window:
     """How many requests a host may have in flight. It widens while answers come quickly."""
 
@@ -6400,10 +6416,11 @@ class Window:
 class Attempt:
     """A job, and how it has fared so far."""
 
-    __slots__ = "added", "copies", "failure", "is_confirmed", "job", "pardons", "tries"
+    __slots__ = "added", "copies", "failure", "is_confirmed", "job", "kind", "pardons", "tries"
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self.kind = kind_of(job.url)
         self.added = time.monotonic()
         self.copies = 1  # Queued or in flight. There are none once it is finished.
         self.failure = Response()  # The latest.
@@ -6436,6 +6453,9 @@ class Host:
         self.gap = 0.0  # What its refusals have taught us.
         self.due = 0.0  # No request starts before then.
         self.batch_size = 1
+        self.is_ready_made: dict[
+            Hashable, bool
+        ] = {}  # For each kind of URL, as it was last served.
         self.queue: deque[Attempt] = deque()
         self.failed: deque[Attempt] = deque()
         self.round: deque[Attempt] | None = None  # The retries yet to go out, during a round.
@@ -6484,12 +6504,23 @@ class Host:
             is_futile = len(self.failed) >= 3 and not self.is_round_curing
             most = min(4, self.window.widest) if is_futile or not self.controls.last else 1
             return bool(self.round) and flying < most
-        if not self.queue or flying >= self.window.size:
+        if not self.queue or flying >= self.window.size or self.would_crowd_application():
             return False
         if self.controls.last or not flying or self.queue[0].copies > 1:
             return True
         # The host has yet to answer. Half the window is kept for the second tries of `double`.
         return flying < FIRST_WINDOW // 2 and self.silences + flying < MOST_SILENCES - 1
+
+    def would_crowd_application(self) -> bool:
+        """Files may have widened the window, but URLs of other kinds may be an application's."""
+        if len(self.in_flight) < WINDOW_FOR_APPLICATIONS or not self.window.may_widen:
+            return False
+        upcoming = itertools.islice(self.queue, self.batch_size)
+        if all(self.is_ready_made.get(attempt.kind) for attempt in upcoming):
+            return False
+        kinds = ([attempt.kind for attempt in batch.values()] for batch in self.in_flight.values())
+        unproven = sum(not all(map(self.is_ready_made.get, each)) for each in kinds)
+        return unproven >= WINDOW_FOR_APPLICATIONS
 
     def take_batch(self) -> Batch:
         pause = max(self.gap, self.delay[1] and random.SystemRandom().uniform(*self.delay))
@@ -6572,6 +6603,8 @@ class Host:
 
     def learn_from(self, batch: Batch, attempt: Attempt, response: Response) -> None:
         self.window.note_answer(response)
+        if response.status == 200:
+            self.is_ready_made[attempt.kind] = response.ready_made
         if attempt in self.streak:  # It failed, then worked after a wait: lengthen the gap.
             self.gap = min(1.4 * self.gap, LONGEST_GAP)
         else:
@@ -9351,8 +9384,8 @@ class Report:
 
 
 def remedy_for(result: Result) -> str:
-    if result.reason == "ignored" and result.flag is Flag.UNROOTED:
-        return "--root"
+    if result.reason == "ignored" and result.flag in (Flag.UNROOTED, Flag.GITHUB):
+        return result.detail or "--root"
     if result.reason == "ignored" and result.internal and not result.redirects:
         return "--internal"
     return REASONS[result.reason or ""].remedy

@@ -1169,6 +1169,7 @@ def test_one_oversized_file_is_one_unverified_result():
     [
         ("a.html", links("%PUBLIC_URL%/a.ico", "<?= $x ?>", "${x}/a", "{% url 'a' %}", "gone")),
         ("a.md", "[a]({{site.url}}/a) [b](${a}/b) [c](gone)"),
+        ("a.md", '[a]({{< relref "setup" >}}) [c](gone)'),
         ("a.css", '@import "tailwindcss"; @import "@scope/name"; a{b:url(gone)}'),
     ],
 )
@@ -1177,6 +1178,12 @@ def test_placeholders_are_skipped_in_any_file(name, text):
     report = check(name)
     assert list(problems(report)) == ["gone"]
     assert {r.reason for r in report.results if r.verdict == "skipped"} == {"template"}
+
+
+def test_an_import_from_a_package_that_the_project_depends_on_is_skipped():
+    sheet = '@import "normalize/index.css"; @import "themes/dark.css";'
+    write({"package.json": '{"dependencies": {"normalize": "^8.0.1"}}', "src/a.css": sheet})
+    assert broken(check("src")) == ["src/themes/dark.css"]
 
 
 IGNORE = "<!-- linkcheck: ignore -->"
@@ -1579,6 +1586,26 @@ def test_links_that_a_move_broke_do_not_make_a_plain_repository_a_site(page, fol
 def test_a_lost_route_is_broken_unless_the_tree_redirects_it(files, verdict):
     repository({"docs.json": "", **manual("docs", "/docs/{}"), "a.md": "[x](/docs/old)", **files})
     assert problems(check(".")).get("/docs/old") == verdict
+
+
+@pytest.mark.parametrize(
+    ("siblings", "verdict"), [(PAGES, "broken status"), (PAGES[:1], "unverified unbuilt")]
+)
+def test_an_old_versions_copy_does_not_hide_a_lost_route(siblings, verdict):
+    page = " ".join(f"[x](/guide/{name})" for name in [*siblings, "old"])
+    pages = {f"docs/guide/{name}.md": "" for name in siblings}
+    repository({"docs/docs.json": "", "docs/a.md": page, "docs/v2/guide/old.md": "", **pages})
+    assert problems(check(".")) == {"/guide/old": verdict}
+    os.rename("docs/a.md", "docs/v2/a.md")
+    assert broken(check(".")) == []
+
+
+def test_a_link_into_another_branch_is_skipped_if_git_knows_the_branch():
+    repository({"README.md": "![a](../assets/a.gif) [b](../elsewhere/b.md)"})
+    commit = "-c user.name=t -c user.email=t@h.test commit -qm first"
+    for arguments in commit, "update-ref refs/remotes/origin/assets HEAD":
+        subprocess.run(["git", *arguments.split()], check=True)
+    assert broken(check(".")) == ["../elsewhere/b.md"]
 
 
 def test_a_translation_falls_back_on_the_original_and_its_own_pages_come_first():
@@ -2747,6 +2774,19 @@ def test_the_window_fits_the_server(monkeypatch, workers, options, seconds):
     waits = []
     _, starts = simulate(monkeypatch, numbered(2000), queueing_server(workers, waits), **options)
     assert seconds[0] < starts[-1][0] < seconds[1] and sorted(waits)[1800] < 0.05
+
+
+def test_an_application_behind_a_site_of_files_gets_its_own_limit(monkeypatch):
+    files = [f"http://a.test/manual/{n}/" for n in range(1000)]
+    made = [f"http://a.test/shop/{n}/" for n in range(50)]
+    server = lambda url, now: (PAGE._replace(ready_made=url in files), 0.05)  # noqa: E731
+    _, starts = simulate(monkeypatch, files + made, server, internal=True)
+
+    def most_at_once(urls):
+        times = [when for when, url in starts if url in urls]
+        return max(sum(0 <= other - when < 0.049 for other in times) for when in times)
+
+    assert (most_at_once(files), most_at_once(made)) == (64, 16)
 
 
 @pytest.mark.parametrize(
