@@ -222,48 +222,63 @@ def match_end(pattern: re.Pattern[str], text: str, start: int) -> int:
 # Every link gets one of four verdicts: ok, broken, unverified (it may be dead or alive) or skipped
 # (it was not requested). A reason says why a link is not ok.
 #
-# A new reason needs a row here, a title and advice in EXPLANATIONS, and a rule that gives it. That
-# is a Flag if the page alone tells, in `Scope.skip_reason` if the URL does, in `judge` if one
-# answer is enough, and in `Judge.reconsider` if it takes the whole crawl.
+# A new reason needs a row here and a rule that gives it. That is a Flag if the page alone tells, in
+# `Scope.skip_reason` if the URL does, in `judge` if one answer is enough, and in `Judge.reconsider`
+# if it takes the whole crawl.
 
 VERDICTS = "ok", "broken", "unverified", "skipped"
 
 
 class Reason(NamedTuple):
     verdict: str
-    remedy: str = ""  # What the statistics suggest, which is usually an option.
+    title: str  # This and the advice are for a site's editor, who is no programmer.
+    advice: str
+    remedy: str = ""  # The option that the statistics name. Without one, they give the advice.
 
 
+Broken = functools.partial(Reason, "broken")
+Unverified = functools.partial(Reason, "unverified")
+Skipped = functools.partial(Reason, "skipped")
+LOOK = "Open it in a browser to see whether it works."
+ASK = "If it lasts, replace or remove the link, or tell whoever runs that site."
 REASONS = {
-    **dict.fromkeys(("status", "anchor", "mixed-content", "whitespace"), Reason("broken")),
-    **dict.fromkeys(("dns", "connect", "tls", "timeout", "protocol"), Reason("broken")),
-    **dict.fromkeys(("bad-url", "redirect-loop"), Reason("broken")),
-    "soft-404": Reason("unverified", "the site answers so for any name"),
-    "rate-limit": Reason("unverified", "--delay"),
-    "refused": Reason("unverified", "--accept"),
-    "login": Reason("unverified", "--login, --cookies"),
-    "issuer": Reason("unverified", "--ca-file"),
-    "script": Reason("unverified", "JavaScript is not run"),
-    "variant": Reason("unverified", "--max-variants"),
-    "too-large": Reason("unverified", "--max-page-size"),
-    "encoding": Reason("unverified", "the server ignores Accept-Encoding"),
-    "trap": Reason("unverified", "--exclude"),
-    "host-down": Reason("unverified", "--timeout, --resume"),
-    "offline": Reason("unverified", "--external ignore"),
-    "unbuilt": Reason("unverified", "the built site is the final word, so check that too"),
-    "host-rule": Reason("unverified", "only the published site can tell"),
-    "git-ignored": Reason("unverified", "other checkouts lack the file"),
-    "example": Reason("unverified", "it stands for the reader's own address"),
-    "ignored": Reason("skipped", "--external"),
-    "excluded": Reason("skipped", "--exclude, --include, --ignore"),
-    "excused": Reason("skipped", "marked where it stands"),
-    "unchanged": Reason("skipped", "--since"),
-    "scheme": Reason("skipped", "not http or https"),
-    "robots": Reason("skipped", "--robots, --external"),
-    "action": Reason("skipped", "--safe"),
-    "nofollow": Reason("skipped", "with a query, on a page marked so"),
-    "template": Reason("skipped", "a generator fills it in"),
-    "baseline": Reason("skipped", "--baseline"),
+    "status": Broken("Server error", f"It could not show this address. {ASK}"),
+    "anchor": Broken("Missing section", "The page lacks the part after #. Link to one it has."),
+    "dns": Broken("Unknown site", "Check the spelling of its name; the site may have closed."),
+    "connect": Broken("No connection", f"The site could not be reached. {ASK}"),
+    "tls": Broken("Not secure", f"Browsers warn against this site. {ASK}"),
+    "timeout": Broken("Too slow", f"The site did not answer in time. {ASK}"),
+    "protocol": Broken("Garbled answer", ASK),
+    "bad-url": Broken("Invalid address", "Look for a typing error in the link."),
+    "redirect-loop": Broken("Endless redirect", f"It sends visitors round in a circle. {ASK}"),
+    "mixed-content": Broken("Blocked as insecure", "Change its http:// to https://."),
+    "whitespace": Broken("Stray spaces", "Delete those around the address."),
+    "soft-404": Unverified("Perhaps gone", "The site answers so for any unknown address."),
+    "rate-limit": Unverified("Asked to slow down", LOOK, "--delay"),
+    "refused": Unverified("Programs refused", LOOK, "--accept"),
+    "login": Unverified("Needs signing in", "Sign in, and try it.", "--login, --cookies"),
+    "issuer": Unverified("Incomplete certificate", f"Most browsers cope. {LOOK}", "--ca-file"),
+    "script": Unverified("Needs a script", "Its JavaScript is not run, so try it in a browser."),
+    "variant": Unverified("Endless views", "They showed nothing new any more.", "--max-variants"),
+    "too-large": Unverified("Too large", "Its own links were not checked.", "--max-page-size"),
+    "encoding": Unverified("Unreadable", "The server packs it in a way that was not asked for."),
+    "trap": Unverified("Repeating address", "Look for a link that lacks its first /.", "--exclude"),
+    "host-down": Unverified("Site down", "Run the check again later.", "--timeout, --resume"),
+    "offline": Unverified("No internet", "Run the check again online.", "--external ignore"),
+    "unbuilt": Unverified("Needs the build", "Only the built site can tell, so check that too."),
+    "host-rule": Unverified("Needs the host", "Only the published site can tell."),
+    "git-ignored": Unverified("Not in git", "Other checkouts lack the file, so add it to git."),
+    "example": Unverified("Example address", "It may stand for the reader's own computer or site."),
+    "ignored": Skipped("Left out", "Links of this kind were not to be checked.", "--external"),
+    "excluded": Skipped("Excluded", "It was left out by name.", "--exclude, --include, --ignore"),
+    "excused": Skipped("Excused", "Its page says not to check it."),
+    "unchanged": Skipped("Unchanged", "Only new lines were checked.", "--since"),
+    "scheme": Skipped("No web address", "Not http or https."),
+    "robots": Skipped("Closed to programs", "The site keeps them out.", "--robots, --external"),
+    "action": Skipped("Held back", "With a login, opening it might change something.", "--safe"),
+    "nofollow": Skipped("Not followed", "It has a query, and its page is marked so."),
+    "template": Skipped("Template", "A generator fills it in."),
+    "baseline": Skipped("Known problem", "It is already on the list.", "--baseline"),
 }
 
 # How much of a body is wanted. Each level includes those before it.
@@ -3164,27 +3179,21 @@ class Body(NamedTuple):
     is_secure: bool = False  # It is served by https, or will be.
     new_lines: Collection[int] | None = None  # With --since, the lines that were added.
     packages: Collection[str] = ()  # Those that a bundler can import into it.
+    wants_texts: bool = False  # The words of its links will be shown.
 
 
 PAGE_HEADERS = "content-type", "refresh", "x-robots-tag", "content-security-policy"
 
 
-class Wants(NamedTuple):
-    """What an extractor is told beside the text."""
-
-    link_texts: bool = False
-    is_source: bool = False
-
-
 # How each kind of document is read. An extractor is given the text in pieces. A new kind needs a
 # row here, and one in FILE_KINDS (by file name) or MEDIA_KINDS (by Content-Type). Its anchors
 # are checked only if `lacks_anchor` knows it.
-EXTRACTORS: dict[str, Callable[[Iterable[str], Wants], Links]] = {
-    "html": lambda text, wants: html_links(text, False, wants.link_texts),
-    "xhtml": lambda text, wants: html_links(text, True, wants.link_texts),
+EXTRACTORS: dict[str, Callable[[Iterable[str], Body], Links]] = {
+    "html": lambda text, body: html_links(text, False, body.wants_texts),
+    "xhtml": lambda text, body: html_links(text, True, body.wants_texts),
     "css": lambda text, _: stylesheet_links("".join(text)),
-    "markdown": lambda text, wants: markdown_links("".join(text), wants.is_source, False),
-    "mdx": lambda text, wants: markdown_links("".join(text), wants.is_source, True),
+    "markdown": lambda text, body: markdown_links("".join(text), body.is_source, False),
+    "mdx": lambda text, body: markdown_links("".join(text), body.is_source, True),
     "notebook": lambda text, _: notebook_links("".join(text)),
     "prose": lambda text, _: prose_links("".join(text)),
 }
@@ -3299,7 +3308,7 @@ class PageReader:
 
     def read_page(self, body: Body, pieces: Iterable[str], job: Job, codec: str) -> Page:
         streamed, kept = itertools.tee(pieces)
-        links = EXTRACTORS[body.kind](streamed, Wants(self.keeps_markup, body.is_source))
+        links = EXTRACTORS[body.kind](streamed, body._replace(wants_texts=self.keeps_markup))
         text = "".join(kept)
         apply_headers(links, body.headers)
         prints: list[str] = []
@@ -3794,6 +3803,9 @@ BUILT_ENDINGS = word_set("css js json txt xml")  # From the root, such a file ma
 LOCAL_ADDRESS = r"\](?:\(|: +)<?(?![a-zA-Z][-+.\w]*:|//)([^\s#?()<>{}]{1,300})(?![^\s#?)>])"
 DECLARED_LABEL = r"(?m)^ *(?:\((?=\S+\)=$)|\.\. _|:name: |:label: )([-\w.:/]*\w)"
 SETTINGS_FILE = r"(?i)redirect[^/]*$|\.htaccess$|\.(?:json|ya?ml|toml|[cm]?[jt]s|py|conf)$"
+# An indented line that speaks of redirects, with its block; or any other, with all that follows.
+REDIRECT_RULES = r"""(?mx) ^([ \t]+)(?=\S) .*(?:redirect|rewrite).* (?:\n(?:\1[- \t].*)?$)*
+    | (?:redirect|rewrite)(?s:.*)"""
 
 
 def text_in(file: str, most: int = -1) -> str:
@@ -4054,14 +4066,12 @@ class Site:
 
     @functools.cached_property
     def redirect_rules(self) -> str:
-        """The text of the site's files of settings, from where each first speaks of redirects,
-        and without the addresses that they lead to.
-        """
-        rules = []
+        """What the site's files of settings say about redirects, less where those lead."""
+        rules: list[str] = []
         for file in filter(compiled(SETTINGS_FILE).search, self.tree.files_in(self.top)):
             if file.count("/") <= self.home.count("/") + 2 or "redirect" in file:
                 text = f"{name_of(file)}\n{text_in(file, 1 << 22)}".lower()
-                rules += compiled(r"(?s)(?:redirect|rewrite).*").findall(text)
+                rules += (match[0] for match in compiled(REDIRECT_RULES).finditer(text))
         return re.sub(r"""\b(?:destination|to)["']? *[:=] *["']?[^\s"',]*""", "", "\n".join(rules))
 
     @functools.cached_property
@@ -4858,7 +4868,7 @@ class Converter:
                 self.mirror.write(browsable, [text.encode("utf-8-sig")])
 
     def converted(self, text: str, url: str, path: str, kind: str) -> str:
-        links = EXTRACTORS[kind]([text], Wants())
+        links = EXTRACTORS[kind]([text], Body(kind, url, self.linker))
         absolute, _ = self.linker.join(links.values, url, links.base)
         folder = posixpath.dirname(path)
         new_values = (
@@ -5225,6 +5235,7 @@ def has_root_certificates() -> bool:
 # request, it looks names up with no time-out at all, and it misreads legal response heads.
 
 LONGEST_HEAD = 1 << 20
+FOREVER = 1e6  # Seconds. Some systems refuse a much longer time-out.
 MOST_LOOKUPS = 64  # At once. A home router drops the rest.
 STATUS_LINE = re.compile(rb"HTTP/(\d(?:\.\d)?) +([1-9]\d\d)\b")
 NETWORK_ERRORS = OSError, http.client.HTTPException, zlib.error
@@ -5288,33 +5299,29 @@ def tls_failure(error: Exception, detail: str) -> Unreadable:
     return Unreadable(reason, said.replace("_", " ").lower() or detail, transient=was_cut_off)
 
 
-class Deadline:
-    """The time that a request has left. A socket's own time-out would let a drip go on for ever."""
+def deadline_in(seconds: float) -> float:
+    """Return when a request must end. A socket's own time-out would let a drip go on for ever."""
+    return time.monotonic() + min(seconds or FOREVER, FOREVER)
 
-    def __init__(self, seconds: float) -> None:
-        self.seconds = min(seconds, 1e6)
-        self.end = time.monotonic() + self.seconds
 
-    def left(self) -> float | None:
-        if not self.seconds:
-            return None
-        left = self.end - time.monotonic()
-        if left <= 0:
-            raise TimeoutError
-        return left
+def time_left(deadline: float) -> float:
+    left = deadline - time.monotonic()
+    if left <= 0:
+        raise TimeoutError
+    return left
 
 
 class TimedSocket(io.RawIOBase):
     """A socket, as far as http.client uses one, on which every wait has the deadline."""
 
-    def __init__(self, raw: socket.socket, deadline: Deadline) -> None:
+    def __init__(self, raw: socket.socket, deadline: float) -> None:
         self.raw = raw
         self.deadline = deadline
 
     def timed(self) -> socket.socket:
-        left = self.deadline.left()
+        left = time_left(self.deadline)
         # settimeout releases the GIL, so skip it if the time-out is within 20 ms already.
-        if left is None or abs(left - (self.raw.gettimeout() or -1)) > 0.02:
+        if abs(left - (self.raw.gettimeout() or -1)) > 0.02:
             self.raw.settimeout(left)
         return self.raw
 
@@ -5422,7 +5429,7 @@ class HttpResponse(http.client.HTTPResponse):
         if self.will_close or (self.length or 0) > CHUNK:
             return False
         if self.length != 0:
-            self.sock.deadline = Deadline(0.1)
+            self.sock.deadline = deadline_in(0.1)
             with contextlib.suppress(Unreadable, *NETWORK_ERRORS):
                 deque(limited(self.chunks(), CHUNK), maxlen=0)
         return self.length == 0
@@ -5431,14 +5438,17 @@ class HttpResponse(http.client.HTTPResponse):
 Address = tuple[int, Any]  # A socket family, and what to connect to.
 
 
-class Resolver:
-    """Looks each name up once, in a thread of its own, because a look-up has no time-out."""
+class Dialer:
+    """Looks names up and opens sockets, in such a way that a run can be stopped at once."""
 
     def __init__(self) -> None:
         self.lookups: dict[str, Future[list[Address]]] = {}
         self.turns = threading.Semaphore(MOST_LOOKUPS)
+        self.sockets: set[TimedSocket] = set()
+        self.aborted = False
 
-    def addresses(self, host: str, deadline: Deadline) -> list[Address]:
+    def addresses(self, host: str, deadline: float) -> list[Address]:
+        """Look each name up once, in a thread of its own, because a look-up has no time-out."""
         new: Future[list[Address]] = Future()
         lookup = self.lookups.setdefault(host, new)
         if lookup is new and re.fullmatch(r"[\d.]+|.*:.*", host):  # An address takes no time.
@@ -5448,7 +5458,7 @@ class Resolver:
                 threading.Thread(target=self.look_up, args=(host, lookup), daemon=True).start()
             except RuntimeError:  # No thread is to be had.
                 self.look_up(host, lookup)
-        if not wait([lookup], deadline.left()).done:
+        if not wait([lookup], time_left(deadline)).done:
             raise TimeoutError
         return lookup.result()
 
@@ -5463,26 +5473,12 @@ class Resolver:
                     del self.lookups[host]
                 lookup.set_exception(error)
 
-    def abort(self) -> None:
-        for lookup in list(self.lookups.values()):
-            with contextlib.suppress(InvalidStateError):
-                lookup.set_exception(ConnectionAbortedError())
-
-
-class Dialer:
-    """Opens sockets, and keeps track of them so that a run can be stopped at once."""
-
-    def __init__(self) -> None:
-        self.resolver = Resolver()
-        self.sockets: set[TimedSocket] = set()
-        self.aborted = False
-
-    def dial(self, host: str, port: int, deadline: Deadline) -> TimedSocket:
-        addresses = self.resolver.addresses(host.strip("[]"), deadline)
+    def dial(self, host: str, port: int, deadline: float) -> TimedSocket:
+        addresses = self.addresses(host.strip("[]"), deadline)
         *others, last = candidates = list(addresses)
         for candidate in others:
             # An address that leads nowhere, as IPv6 often does, must leave time for the others.
-            share = Deadline((deadline.left() or 10) / min(len(candidates), 3))
+            share = deadline_in(min(time_left(deadline), 30) / min(len(candidates), 3))
             with contextlib.suppress(OSError):
                 sock = self.open(candidate, port, share)
                 sock.deadline = deadline
@@ -5490,7 +5486,7 @@ class Dialer:
             addresses[:] = [*(other for other in addresses if other != candidate), candidate]
         return self.open(last, port, deadline)
 
-    def open(self, address: Address, port: int, deadline: Deadline) -> TimedSocket:
+    def open(self, address: Address, port: int, deadline: float) -> TimedSocket:
         family, (ip, _, *scope) = address
         sock = TimedSocket(socket.socket(family), deadline)
         self.sockets.add(sock)
@@ -5510,7 +5506,9 @@ class Dialer:
     def abort(self) -> None:
         """Wake every worker that waits on the network."""
         self.aborted = True
-        self.resolver.abort()
+        for lookup in list(self.lookups.values()):
+            with contextlib.suppress(InvalidStateError):
+                lookup.set_exception(ConnectionAbortedError())
         for sock in list(self.sockets):
             with contextlib.suppress(OSError):
                 socket.socket.shutdown(sock.raw, socket.SHUT_RDWR)
@@ -5521,7 +5519,7 @@ class Dialer:
 
 
 class TimedRequest(urllib.request.Request):
-    def __init__(self, job: Job, method: str, headers: dict[str, str], deadline: Deadline) -> None:
+    def __init__(self, job: Job, method: str, headers: dict[str, str], deadline: float) -> None:
         super().__init__(job.url, job.form and job.form[1], origin_req_host="", method=method)
         self.headers = headers
         self.deadline = deadline
@@ -5543,7 +5541,7 @@ class Connection(http.client.HTTPConnection):
         self.timed_socket: TimedSocket | None = None
         self.idle_since = 0.0
 
-    def establish(self, deadline: Deadline, context: ssl.SSLContext | None) -> None:
+    def establish(self, deadline: float, context: ssl.SSLContext | None) -> None:
         host, port = endpoint_of(self.origin + "/")
         if self.proxy and context:
             self.set_tunnel(host, int(port), {"Host": f"{host}:{port}", **self.proxy.headers})
@@ -5637,7 +5635,7 @@ class PoolingHandler(urllib.request.BaseHandler):
                 if response.status != 408:
                     return response
                 connection.hang_up()
-        request.deadline.left()  # After a time-out there is no time for another connection.
+        time_left(request.deadline)  # After a time-out there is no time for another connection.
         self.make_room()
         context, options = None, self.access.options_for(request.origin)
         if request.type == "https":
@@ -5797,9 +5795,9 @@ def condition_of(reply: HttpResponse) -> tuple[str, str] | None:
     return (name, value) if value and value.isprintable() else None
 
 
-def body_of(reply: HttpResponse, patient: bool, archive: bool) -> Iterator[bytes]:
-    """Yield a body, unpacked. For a patient reader the time-out only bounds silence."""
-    deadline, chunks = reply.sock.deadline, reply.chunks()
+def unpacked(reply: HttpResponse, patience: float = 0, archive: bool = False) -> Iterator[bytes]:
+    """Yield a body. With `patience`, the deadline only bounds silence, to that many seconds."""
+    sock, chunks = reply.sock, reply.chunks()
     # Servers label an archive's own compression as if they had added it.
     codings = [] if archive else reply.listed("content-encoding")
     for coding in reversed(codings[:4]):
@@ -5809,12 +5807,10 @@ def body_of(reply: HttpResponse, patient: bool, archive: bool) -> Iterator[bytes
             raise Unreadable("encoding", f"the body came as {coding}, which Python cannot unpack")
     try:
         for chunk in chunks:
-            paused = time.monotonic()
-            yield chunk
             # The time that we take over a chunk is not the server's.
-            deadline.end += time.monotonic() - paused
-            if patient:
-                deadline.end = time.monotonic() + deadline.seconds
+            left = patience or sock.deadline - time.monotonic()
+            yield chunk
+            sock.deadline = time.monotonic() + left
     except NETWORK_ERRORS as error:
         raise failure(error) from None
 
@@ -5826,7 +5822,7 @@ def is_challenge(reply: HttpResponse) -> bool:
     if any(map(reply.field, CHALLENGE_HEADERS)):
         return True
     with contextlib.suppress(Unreadable):
-        head, _ = split_head(body_of(reply, False, False) if reply.status == 503 else (), 1 << 14)
+        head, _ = split_head(unpacked(reply) if reply.status == 503 else (), 1 << 14)
         return bool(re.search(SAYS_CHALLENGE, head))
     return False
 
@@ -5857,7 +5853,7 @@ class Fetcher:
         method, headers = method_for(job, self.options), self.headers_of(job)
         if job.peek and method == "GET":  # Hanging up on a large body would cost the connection.
             headers.update({"Range": "bytes=0-0", "Accept-Encoding": "identity"})
-        request = TimedRequest(job, method, headers, Deadline(self.options.timeout))
+        request = TimedRequest(job, method, headers, deadline_in(self.options.timeout))
         reply: HttpResponse = self.opener.open(request)
         response = None
         try:
@@ -5916,9 +5912,10 @@ class Fetcher:
         if not (wanted or job.save):
             return None, None
         content_type = reply.field("content-type")
-        patient = job.save and kind not in PAGE_KINDS
-        is_archive = patient and job.url.endswith((".gz", ".tgz", ".svgz"))
-        chunks: Iterable[bytes] = body_of(reply, patient, is_archive)
+        is_download = job.save and kind not in PAGE_KINDS
+        is_archive = is_download and job.url.endswith((".gz", ".tgz", ".svgz"))
+        patience = min(self.options.timeout, FOREVER) if is_download else 0
+        chunks: Iterable[bytes] = unpacked(reply, patience, is_archive)
         if kind == "untyped":
             head, rest = split_head(chunks, 512)
             chunks = itertools.chain([head], rest)
@@ -9170,13 +9167,6 @@ def without_parameters(page: str) -> str:
     return re.split("[?;]", page)[0]
 
 
-class Changes(NamedTuple):
-    """What a state file adds to a report."""
-
-    fixed: list[str]
-    trend: list[PastRun]
-
-
 def summary_of(results: list[Result]) -> dict[str, int]:
     counts = Counter(result.verdict for result in results)
     return {"total": len(results), **{verdict: counts[verdict] for verdict in VERDICTS}}
@@ -9221,8 +9211,8 @@ class History:
         has_spread = result.verdict == "broken" and bool(added)
         return result._replace(new=not before or has_spread, since=since)
 
-    def changes(self, results: list[Result]) -> Changes:
-        """Compare the dated results. A problem that was out of sight is not forgotten."""
+    def conclude(self, results: list[Result]) -> list[str]:
+        """Record the run, and return what was fixed. A problem out of sight is not forgotten."""
         by_link = {result.link: result for result in results}
         fixed = []
         for link in self.past.keys() - self.open.keys():
@@ -9237,7 +9227,7 @@ class History:
             # A run that read nothing has not seen the login go.
             is_blind = not self.crawl.pages and self.store.was_signed_in()
             self.store.finish_run(run, signed_in=is_blind or self.crawl.is_signed_in)
-        return Changes(sorted(fixed), self.store.past_runs()[-RUNS_KEPT:])
+        return sorted(fixed)
 
     def is_fixed(self, problem: Problem, result: Result | None) -> bool:
         """That needs proof: the link was asked for and works, or its pages no longer have it."""
@@ -9269,7 +9259,8 @@ class Report:
         results: list[Result],
         shortfall: Shortfall | None,
         notes: list[str],
-        changes: Changes | None,
+        fixed: list[str] | None = None,  # This and the trend take a state file.
+        trend: Sequence[PastRun] = (),
     ) -> None:
         setup = crawl.setup
         self.crawl = crawl
@@ -9278,8 +9269,8 @@ class Report:
         self.problems = [result for result in results if result.needs_attention]
         self.shortfall = shortfall and setup.display.redact(shortfall.message)
         self.notes = notes
-        self.fixed = changes.fixed if changes else None
-        self.trend = changes.trend if changes else []
+        self.fixed = fixed
+        self.trend = trend[-RUNS_KEPT:]
         self.orphans = orphans(crawl) if self.options.sitemap else None
         self.targets = [*map(setup.display.link, setup.start_urls), *setup.tree.targets.values()]
         self.ended = time.time()
@@ -9388,7 +9379,8 @@ def remedy_for(result: Result) -> str:
         return result.detail or "--root"
     if result.reason == "ignored" and result.internal and not result.redirects:
         return "--internal"
-    return REASONS[result.reason or ""].remedy
+    *_, advice, remedy = REASONS[result.reason or ""]
+    return remedy or advice[0].lower() + advice[1:-1]
 
 
 FEW_PLACES = 5
@@ -9872,7 +9864,7 @@ class Patcher:
         mark, codec = byte_order_mark(data), charset_of(data[:CHUNK], "", body.kind)
         content, encoding = data[len(mark) :], codec or "utf-8"
         text = text_of(data, codec)
-        links = EXTRACTORS[body.kind]([text], Wants(is_source=body.is_source))
+        links = EXTRACTORS[body.kind]([text], body)
 
         def link_of(value: str) -> str:
             return body.linker.join([value], file, links.base, encoding)[0][0]
@@ -9965,52 +9957,15 @@ def as_patch(report: Report) -> Iterator[str]:
 # The page holds every row as plain HTML, folded by the browser's own <details>, so it can be read
 # with scripts off. Its script only hides the rows that the filters in the address leave out.
 
-ASK_OWNER = "If it lasts, replace or remove the link, or tell whoever runs that site."
-LOOK = "Open it in a browser to see whether it works."
-# What each reason or status means to someone who is no programmer: a title, and what to do.
+# The commonest statuses are explained by themselves, and so is a permanent redirect.
 EXPLANATIONS = {
-    "404": "Not found. There is nothing at this address. Correct the link, or remove it.",
-    "410": "Removed. There is nothing at this address. Correct the link, or remove it.",
-    "401": "Needs a password. Remove the link unless your readers have one.",
-    "403": "Forbidden. Have it opened to visitors, or remove the link.",
-    "moved": "Moved.",
-    "status": f"Server error. It could not show this address. {ASK_OWNER}",
-    "anchor": "Missing section. The page is there, but not the part after #. Link to one that is.",
-    "soft-404": f"Perhaps gone. The site answers as it does for any unknown address. {LOOK}",
-    "dns": "Unknown site. Check the spelling of its name; the site may have closed.",
-    "connect": f"No connection. The site could not be reached. {ASK_OWNER}",
-    "tls": f"Not secure. Browsers warn against this site. {ASK_OWNER}",
-    "timeout": f"Too slow. The site did not answer in time. {ASK_OWNER}",
-    "protocol": f"Garbled answer. {ASK_OWNER}",
-    "bad-url": "Invalid address. Look for a typing error in the link.",
-    "redirect-loop": f"Endless redirect. It sends visitors round in a circle. {ASK_OWNER}",
-    "mixed-content": "Blocked as insecure. Change its http:// to https://.",
-    "whitespace": "Stray spaces. Delete those around the address.",
-    "rate-limit": f"Asked to slow down. {LOOK}",
-    "refused": f"Programs refused. {LOOK}",
-    "login": "Needs signing in. Sign in, and see whether it works.",
-    "issuer": f"Incomplete certificate. Most browsers get past that. {LOOK}",
-    "script": f"Needs a script. Only a browser can tell what this does. {LOOK}",
-    "variant": "Endless views. These addresses showed nothing new any more, so the rest were left.",
-    "too-large": "Too large. The page is there, but its own links were not checked.",
-    "encoding": "Unreadable. The page is there, but is packed in a way that the checker lacks.",
-    "trap": "Repeating address. Look for a link that lacks its first /.",
-    "host-down": "Site down. Run the check again later.",
-    "offline": "No internet. Run the check again where there is a connection.",
-    "unbuilt": "Needs the build. Only the site generator knows where this leads.",
-    "host-rule": "Needs the host. It answers this address itself, so check the published site.",
-    "git-ignored": "Not in git. The file is on this computer only. Add it, or remove the link.",
-    "example": "Example address. It may be meant for the reader's own computer or site.",
-    "ignored": "Left out. Links of this kind were not checked, on purpose.",
-    "excluded": "Excluded. This address was left out on purpose.",
-    "excused": "Excused. The page says not to check this link.",
-    "unchanged": "Unchanged. Only new lines were checked.",
-    "scheme": "No web address. It is for mail, a phone or the like.",
-    "robots": "Closed to programs. The site asks them to keep out of this address.",
-    "action": "Held back. Opening this while signed in might change something.",
-    "nofollow": "Not followed. The page that links here asks programs not to.",
-    "template": "Template. The site generator makes this address.",
-    "baseline": "Known problem. It is already on the list.",
+    **REASONS,
+    "404": Broken("Not found", "There is nothing at this address. Correct the link, or remove it."),
+    "410": Broken("Removed", "There is nothing at this address. Correct the link, or remove it."),
+    "401": Broken("Needs a password", "Remove the link unless your readers have one."),
+    "403": Broken("Forbidden", "Have it opened to visitors, or remove the link."),
+    "moved": Reason("ok", "Moved", ""),
+    "": Reason("ok", "Working", ""),
 }
 TAG_WORDS = {
     "a": "link without text",
@@ -10153,7 +10108,7 @@ def explanation_key(result: Result) -> str:
 
 
 def title_for(key: str) -> str:
-    return EXPLANATIONS.get(key, "Working").partition(".")[0]
+    return EXPLANATIONS[key].title
 
 
 def advice_for(result: Result, fragment: str) -> str:
@@ -10164,7 +10119,7 @@ def advice_for(result: Result, fragment: str) -> str:
     if result.moved_to:
         address = result.moved_to.partition("#")[0] + fragment if fragment else result.moved_to
         return f"Use {hyperlink(address)} instead."
-    said = [html.escape(EXPLANATIONS.get(explanation_key(result), "").partition(". ")[2])]
+    said = [html.escape(EXPLANATIONS[explanation_key(result)].advice)]
     if result.hint:
         said.append(f"Did you mean {hyperlink(result.hint)}?")
     if result.redirects:
@@ -10255,7 +10210,7 @@ def bar_chart(
     return f'<div class="panel"><h3>{title}</h3>{"".join(bars)}</div>' if bars else ""
 
 
-def trend_chart(runs: list[PastRun]) -> str:
+def trend_chart(runs: Sequence[PastRun]) -> str:
     if len(runs) < 2:
         return ""
     most = max(run.broken for run in runs) or 1
@@ -10686,12 +10641,15 @@ class Run(contextlib.ExitStack):
             notes += [] if shortfall else self.baseline.advice(results, keys)
             results = [self.baseline.excuse(result, keys) for result in results]
         if not store:
-            return Report(crawl, results, shortfall, notes, None)
-        if shortfall and shortfall.cause == "login":  # What a stranger sees is not the site's.
-            return Report(crawl, results, shortfall, notes, Changes([], store.past_runs()))
-        self.history = History(store, crawl, is_complete=not shortfall)
-        results = list(map(self.history.dated, results))
-        return Report(crawl, results, shortfall, notes, self.history.changes(results))
+            return Report(crawl, results, shortfall, notes)
+        fixed = []
+        if not (
+            shortfall and shortfall.cause == "login"
+        ):  # What a stranger sees is not the site's.
+            self.history = History(store, crawl, is_complete=not shortfall)
+            results = list(map(self.history.dated, results))
+            fixed = self.history.conclude(results)
+        return Report(crawl, results, shortfall, notes, fixed, store.past_runs())
 
     def deliver(self, report: Report) -> list[str]:
         """Write and mail the report if it is due, and say where it went."""

@@ -1350,7 +1350,7 @@ def test_a_generators_routes_find_their_sources(config, content, static):
     assert [result.reason for result in report.results if result.verdict == "skipped"] == [
         "template"
     ]
-    assert "built site is the final word" in report.statistics()[3]
+    assert "only the built site can tell" in report.statistics()[3]
 
 
 def test_the_bodies_of_admonitions_are_text_only_for_a_generator():
@@ -1580,6 +1580,8 @@ def test_links_that_a_move_broke_do_not_make_a_plain_repository_a_site(page, fol
     [
         ({}, "broken status"),
         ({"docs.json": '{"redirects": [{"source": "/docs/old"}]}'}, "unverified unbuilt"),
+        ({"docs.json": '{\n "redirects": [\n  "/docs/old"\n ]\n}'}, "unverified unbuilt"),
+        ({"docs.json": '{\n "redirects": [\n  1\n ],\n "menu": "docs/old"\n}'}, "broken status"),
         ({"docs/new.md": "---\naliases:\n- /docs/old\n---\n"}, None),
     ],
 )
@@ -2090,9 +2092,9 @@ def test_a_second_address_is_tried_and_then_preferred(site, monkeypatch):
     found = [(socket.AF_INET, 0, 0, "", (ip, 0)) for ip in ("127.0.0.1", "127.0.0.1")]
     found[0] = (socket.AF_INET6, 0, 0, "", ("::1", 0, 0, 0))
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
-    dialer, deadline = linkcheck.Dialer(), linkcheck.Deadline(PATIENCE)
+    dialer, deadline = linkcheck.Dialer(), linkcheck.deadline_in(PATIENCE)
     assert dialer.dial("h.test", site.port, deadline).raw.getpeername() == site.server_address
-    assert dialer.resolver.addresses("h.test", deadline)[0][0] == socket.AF_INET
+    assert dialer.addresses("h.test", deadline)[0][0] == socket.AF_INET
     dialer.close()
 
 
@@ -4176,10 +4178,6 @@ def test_junit_counts_fixed_links_and_orphans_and_does_not_fail(site, with_lists
     suite = ElementTree.fromstring(rendered(site / "/", format="junit", **with_lists).encode())[0]
     assert suite.get("failures") == "0"
     assert re.search("1 page in the sitemap.* 1 fixed", suite.findtext("system-out"))
-
-
-def test_every_reason_is_explained():
-    assert set(linkcheck.REASONS) <= set(linkcheck.EXPLANATIONS)
 
 
 def test_page_text_is_no_markup_in_markdown_or_html(hostile):
