@@ -3212,14 +3212,13 @@ def apply_headers(links: Links, headers: Mapping[str, str]) -> None:
         links.traits.add(Trait.UPGRADES)
 
 
-def matching(pattern: str, texts: list[str], *needles: str) -> list[int]:
-    """Return the numbers of the texts that match. Few pages have any, so all the texts are first
-    searched together for the plain `needles`, one of which a match would hold.
+def matching(pattern: str, texts: list[str], *needles: str) -> set[int]:
+    """Return the numbers of the texts that match. Few do, so they are first searched for the plain
+    `needles`, one of which a match would hold.
     """
-    together = "\n".join(texts)
-    if not any(needle in together for needle in needles):
-        return []
-    return [n for n, text in enumerate(texts) if compiled(pattern).search(text)]
+    present = filter("\n".join(texts).__contains__, needles)
+    holders = {n for needle in present for n, text in enumerate(texts) if needle in text}
+    return {n for n in holders if compiled(pattern).search(texts[n])}
 
 
 def excused_lines(text: str) -> Iterator[int]:
@@ -3277,7 +3276,7 @@ def unchanged(links: Links, absolute: list[str], new_lines: Collection[int]) -> 
 def control_links(links: Links, absolute: list[str]) -> list[str]:
     """Return the links whose every occurrence on a page is a control for a script."""
     needles = "role", "onclick", "onClick", "data-remote"
-    controls = set(matching(CONTROL_ATTRIBUTE, links.written, *needles))
+    controls = matching(CONTROL_ATTRIBUTE, links.written, *needles)
     plain = {link for n, link in enumerate(absolute) if n not in controls} if controls else ()
     return sorted({absolute[n] for n in controls}.difference(plain))
 
@@ -4136,16 +4135,15 @@ class Sites:
         pages = self.markdown_in(top, top)
         sample = pages[:: 1 + len(pages) // 200]  # A habit shows without reading every page.
         links = [(page, address) for page in sample for address in self.addresses(page)]
+        bare = ((parent_of(page), a) for page, a in links if "/" not in a and names_file(a))
+        missing = [(folder, name) for folder, name in bare if not self.tree.has_file(folder + name)]
+        habit = max(10, len(links) / 4)
         jumps = [
-            (parent_of(page), match.folder)
-            for page, name in links
-            if "/" not in name
-            and names_file(name)
-            and not self.tree.has_file(parent_of(page) + name)
+            (folder, match.folder)
+            for folder, name in (missing if len(missing) >= habit else ())
             for match in itertools.islice(self.index(top).matches(name), 1)
         ]
-        is_habit = len(jumps) >= max(10, len(links) / 4)
-        return is_habit and all(len(set(folders)) >= 3 for folders in zip(*jumps))
+        return len(jumps) >= habit and all(len(set(folders)) >= 3 for folders in zip(*jumps))
 
     @memoised
     def configured_home(self, folder: str) -> str | None:
@@ -4180,7 +4178,7 @@ class Sites:
     @memoised
     def count_routes(self, folder: str, top: str, with_subfolders: bool) -> int:
         """Return how many links in a folder work only as routes, if that is usual there."""
-        paths = routes = dead = 0
+        paths, missing = 0, []
         below = self.markdown_in(folder, top)
         pages = below if with_subfolders else [page for page in below if parent_of(page) == folder]
         for page in pages:
@@ -4190,11 +4188,12 @@ class Sites:
                     paths += file_kind(address) in MARKDOWN_KINDS  # Dead or not, it is no route.
                 elif os.path.exists(file_path(path)):
                     paths += 1
-                elif any(self.index(top).matches(address)):
-                    routes += 1
                 else:
-                    dead += 1
-        return routes if routes > dead and 3 * routes >= paths else 0
+                    missing.append(address)
+        if 3 * len(missing) < paths:  # This spares most plain repositories the index.
+            return 0
+        routes = sum(any(self.index(top).matches(address)) for address in missing)
+        return routes if 2 * routes > len(missing) and 3 * routes >= paths else 0
 
 
 # == Serving files =================================================================================
@@ -4477,7 +4476,8 @@ class FileServer:
         body = self.body_of(url)
         with open(file_path(url), "rb", buffering=0) as file:
             page = self.reader.read(body, iter(functools.partial(file.read, CHUNK), b""), job)
-        if page and body.kind in MARKDOWN_KINDS and (site := self.sites.site_for(url)):
+        site = self.sites.site_for(url) if body.is_source and body.kind in MARKDOWN_KINDS else None
+        if page and site:
             page = site.with_labels(page, url)
         return Response(200, page=page)
 
@@ -7172,6 +7172,7 @@ class Scope:
         self.ignored = Prefixes(options.ignore, "--ignore")
         self.within = Prefixes([options.within] if options.within else [], "--within")
         self.deepest = FAR if options.depth is None else options.depth
+        self.is_internal = functools.lru_cache(maxsize=1024)(self.is_on_our_sites)
 
     def adopt_site(self, url: str) -> None:
         """Make internal the site that a start URL has led to."""
@@ -7179,8 +7180,9 @@ class Scope:
         self.sites.add(site)
         self.start_shapes.add(shape_of(url))
         self.start_directories[site] = min(directory, self.start_directories.get(site, directory))
+        self.is_internal.cache_clear()
 
-    def is_internal(self, url: str) -> bool:
+    def is_on_our_sites(self, url: str) -> bool:
         return is_file(url) or site_of(url) in self.sites or self.access.has_accepted_host(url)
 
     def policy(self, url: str) -> str:
@@ -8731,18 +8733,19 @@ class Judge:
     ) -> Result:
         status, shown = chain.response.status, self.display.link
         new_address = moved_to(chain) if verdict is OK else None
-        options = self.scope.access.options_for(origin_of(chain.end))
-        is_accepted = verdict.reason and options.accepts(verdict.reason)
-        name = "ok" if is_accepted else verdict.verdict
+        name, reason = verdict
+        if reason and name != "skipped":
+            options = self.scope.access.options_for(origin_of(chain.end))
+            name = "ok" if options.accepts(reason) else name
         return Result(
             link=link,
             url=url or shown(link),
             verdict=name,
-            reason=verdict.reason,
+            reason=reason,
             status=status,
             internal=self.scope.is_internal(link),
             depth=depth,
-            fails=fails(name, status, bool(new_address), options.fail_on),
+            fails=fails(name, status, bool(new_address), self.crawl.options.fail_on),
             places=self.places,
             detail=chain.response.detail or None,
             redirects=chain.redirects and [Redirect(n, shown(url)) for n, url in chain.redirects],
@@ -8764,7 +8767,7 @@ class Judge:
         if verdict is OK:
             is_ignored = Role.START not in visit.roles and self.tree.git_ignores(chain.end)
             return verdict_for("git-ignored") if is_ignored and visit.url in self.shared else OK
-        if not self.scope.is_internal(chain.end):
+        if verdict.verdict != "skipped" and not self.scope.is_internal(chain.end):
             if self.crawl.is_offline and response.error in UNREACHABLE:
                 return verdict_for("offline")
             if verdict.verdict == "broken" and self.tree.targets and is_example(chain):
@@ -9679,8 +9682,8 @@ def spelling(name: str) -> str:
 
 
 def is_typo(name: str, other: str) -> bool:
-    """Say whether two names differ by one slip within a long word, after its first letter."""
-    words, others = (compiled(r"([^\W\d_]+)").split(spelling(each)) for each in (name, other))
+    """Say whether two spellings differ by one slip within a long word, after its first letter."""
+    words, others = (compiled(r"([^\W\d_]+)").split(each) for each in (name, other))
     differing = [pair for pair in zip(words, others) if pair[0] != pair[1]]
     if len(words) != len(others) or len(differing) != 1:
         return False
@@ -9695,17 +9698,19 @@ class Speller:
 
     def __init__(self, names: Collection[str]) -> None:
         self.by_spelling = grouped(names, spelling)
-        self.by_kind = grouped(names, self.kind)
+        self.by_kind = grouped(self.by_spelling, self.kind)
 
-    def kind(self, name: str) -> str:
+    def kind(self, spelled: str) -> str:
         """Return what a typo leaves alone: the first letter, and all numbers."""
-        return spelling(name)[:1] + compiled(r"\D+").sub("", spelling(name))
+        return spelled[:1] + "".join(filter(str.isdecimal, spelled))
 
     def suggest(self, name: str) -> str | None:
-        if respellings := self.by_spelling.get(spelling(name)):
+        spelled = spelling(name)
+        if respellings := self.by_spelling.get(spelled):
             return only(other for other in respellings if other.rstrip("/") != name.rstrip("/"))
-        rivals = self.by_kind.get(self.kind(name), [])
-        return only(r for r in rivals if is_typo(name, r)) if len(rivals) <= MOST_RIVALS else None
+        rivals = self.by_kind.get(self.kind(spelled), [])
+        typos = (r for r in rivals if is_typo(spelled, r)) if len(rivals) <= MOST_RIVALS else ()
+        return only(other for typo in typos for other in self.by_spelling[typo])
 
 
 def new_address(link: str, chain: Chain) -> str | None:
