@@ -2836,7 +2836,7 @@ class Robots:
 
 LEADING_TAGS = "a", "area", "frame", "iframe"
 MOST_SHELL_LINKS = 3
-WORD = r"\b[^\W\d]+\b"
+PUNCTUATION_TO_SPACE = re.sub(rb"[^\w\x80-\xff]", b" ", bytes(range(256)))
 SAYS_ERROR = (
     r"(?i)\b(?:404|410|error|oops|not.?found|no such|no longer (?:exists|available)|introuvable"
     r"|(?:\w{1,6}n.t|(?:can)?not|unable to) (?:be )?(?:find|found|exist)"
@@ -2868,10 +2868,19 @@ def survey(markup: str, links: Links, job: Job) -> tuple[list[str], str | None]:
     return fingerprints(text, links, job.url), words
 
 
+def plain_words(text: str) -> Iterator[str]:
+    """Yield the words that have no digit. The pattern is slow, so it gets only the odd ones."""
+    for token in text.encode(errors="replace").translate(PUNCTUATION_TO_SPACE).decode().split():
+        if token.isalpha():
+            yield token
+        else:
+            yield from compiled(r"\b[^\W\d]+\b").findall(token)
+
+
 def hashed_words(text: str) -> str:
     """Words are only ever compared, and hashes keep a private page's text out of the state file."""
     plain = (token for token in set(text.lower().split()) if not compiled(r"\d").search(token))
-    words = set(compiled(WORD).findall(" ".join(plain)))  # No part of a request's id is a word.
+    words = set(plain_words(" ".join(plain)))  # No part of a request's id is a word.
     return " ".join([f"{zlib.crc32(word.encode(errors='replace')):x}" for word in words])
 
 
@@ -2883,10 +2892,16 @@ def fingerprints(text: str, links: Links, url: str) -> list[str]:
     gist = without_echo(whole, url)
     versions = {whole, gist}
     if (name := "".join(segments_of(url)[-1:]).lower()) and name in gist:
-        versions.add(compiled(r"[-\w.]+").sub(lambda m: "" if m[0] == name else m[0], gist))
+        versions.add(without_name(gist, name))
     if compiled(SAYS_ERROR).search(title := without_echo(links.title or "", url)):
         versions.add(title)  # The rest of an error page may be suggestions that change.
-    return [digest(" ".join(compiled(WORD).findall(version))) for version in versions]
+    return [digest(" ".join(plain_words(version))) for version in versions]
+
+
+def without_name(text: str, name: str) -> str:
+    """Drop a name wherever it is no part of a longer one. Looking behind last is much quicker."""
+    literal = re.escape(name[:200])
+    return re.sub(rf"{literal}(?![-\w.])(?<![-\w.]{literal})", "", text)
 
 
 def without_echo(text: str, url: str) -> str:
