@@ -5326,6 +5326,13 @@ def time_left(deadline: float) -> float:
     return left
 
 
+def idle_time() -> float:
+    """A clock that stops while we compute. Threads that parse large pages hold up the others, and
+    that must not be taken for a queue at the server.
+    """
+    return time.monotonic() - time.process_time()
+
+
 class TimedSocket(io.RawIOBase):
     """A socket, as far as http.client uses one, on which every wait has the deadline."""
 
@@ -5555,6 +5562,9 @@ class Connection(http.client.HTTPConnection):
         self.dialer = dialer
         self.timed_socket: TimedSocket | None = None
         self.idle_since = 0.0
+        # The `idle_time` since which it has been the server's turn. Connecting does not count, as
+        # the kernel answers that, and a busy link that loses a packet there costs a whole second.
+        self.asked_at = 0.0
 
     def establish(self, deadline: float, context: ssl.SSLContext | None) -> None:
         host, port = endpoint_of(self.origin + "/")
@@ -5568,6 +5578,7 @@ class Connection(http.client.HTTPConnection):
             problem = failure(error).response
             cause = f"no way to the proxy: {problem.detail or problem.error}"
             raise Unreadable("offline", cause) from None
+        self.asked_at = idle_time()
         self._create_connection = lambda *_: sock  # The library's own hook for tests.
         try:
             self.connect()
@@ -5585,6 +5596,7 @@ class Connection(http.client.HTTPConnection):
         if self.proxy and is_forwarded:
             target, headers = request.full_url, {**headers, **self.proxy.headers}
         self.sock.deadline = request.deadline
+        self.asked_at = idle_time()
         began = time.monotonic()
         self.request(request.get_method(), target, request.data, headers)
         response = self.getresponse()
@@ -5605,13 +5617,6 @@ def proxy_refusal(status: int) -> Unreadable:
     return Unreadable(reason, f"the proxy answered {status}", transient=status in (502, 504))
 
 
-def idle_time() -> float:
-    """A clock that stops while we compute. Threads that parse large pages hold up the others, and
-    that must not be taken for a queue at the server.
-    """
-    return time.monotonic() - time.process_time()
-
-
 class PoolingHandler(urllib.request.BaseHandler):
     """The opener's only handler, so that it follows no redirect and opens no `file:` URL."""
 
@@ -5624,9 +5629,7 @@ class PoolingHandler(urllib.request.BaseHandler):
         self.tls_lock = threading.Lock()
         self.lock = threading.Lock()
         self.idle: dict[str, list[Connection]] = {}  # By origin, the longest unused first.
-        # For each thread that waits for an answer: the `idle_time` at which it began to, and
-        # whether on a reused connection.
-        self.waiting: dict[int, tuple[float, bool]] = {}
+        self.waiting: dict[int, Connection] = {}  # For each thread that waits for an answer.
 
     def http_open(self, request: TimedRequest) -> HttpResponse:
         try:
@@ -5637,13 +5640,15 @@ class PoolingHandler(urllib.request.BaseHandler):
     https_open = http_open
 
     def wait_of(self, thread: int) -> Timing | None:
-        """Return how long a thread has waited for the head of an answer, if it still does."""
-        wait = self.waiting.get(thread)
-        return wait and Timing(idle_time() - wait[0], is_reused=wait[1])
+        """Return how long the server has kept a thread waiting, if it still does."""
+        connection = self.waiting.get(thread)
+        if not (connection and connection.asked_at):
+            return None
+        return Timing(idle_time() - connection.asked_at, is_reused=connection.idle_since > 0)
 
     def send(self, request: TimedRequest) -> HttpResponse:
         if connection := self.take_idle(request):
-            self.waiting[threading.get_ident()] = idle_time(), True
+            self.waiting[threading.get_ident()] = connection
             # The server may have given up on this connection. A real fault will show again.
             with contextlib.suppress(*NETWORK_ERRORS), hanging_up_on_error(connection):
                 response = connection.exchange(request)
@@ -5657,7 +5662,7 @@ class PoolingHandler(urllib.request.BaseHandler):
             with self.tls_lock:  # A context takes some 30 ms to make.
                 context = self.tls_context(options.ca_file, options.client_cert, options.insecure)
         connection = Connection(request.origin, self.proxy_for(request.origin), self.dialer)
-        self.waiting[threading.get_ident()] = idle_time(), False
+        self.waiting[threading.get_ident()] = connection
         with hanging_up_on_error(connection):
             connection.establish(request.deadline, context)
             return connection.exchange(request)
@@ -6617,6 +6622,8 @@ class Host:
         self.window.note_answer(response)
         if response.status == 200:
             self.is_ready_made[attempt.kind] = response.ready_made
+        else:  # A file server's 404s and redirects have no validators, so they do not tell.
+            self.is_ready_made.setdefault(attempt.kind, True)
         if attempt in self.streak:  # It failed, then worked after a wait: lengthen the gap.
             self.gap = min(1.4 * self.gap, LONGEST_GAP)
         else:
