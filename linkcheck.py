@@ -6260,7 +6260,9 @@ def look_of(url: str, response: Response) -> Hashable:
     """Return what all the answers of an outage would have in common, or None if it is unknown."""
     page, status = response.page, response.status or 0
     if page and page.kind == "html":
-        return page.title, len(page.packed_places)
+        return compiled(r"\d+").sub("", page.title), len(
+            page.packed_places
+        )  # It may tell the time.
     if response.location:
         return response.location.partition("?")[0]
     may_be_notice = status == 200 and not (response.is_page or ending_of(url) in FILE_ENDINGS)
@@ -6545,7 +6547,7 @@ class Host:
         attempts = self.next_attempts(in_bulk=not (pause or self.streak))
         batch = Batch([attempt.job for attempt in attempts])
         self.alone = None if self.in_flight else batch
-        self.in_flight[batch] = dict(zip(batch.jobs, attempts))
+        self.in_flight[batch] = {attempt.job.key: attempt for attempt in attempts}
         self.last_start = batch.started
         return batch
 
@@ -6699,8 +6701,7 @@ class Host:
             self.give_up()
         else:
             self.wait(min(max(now - self.down_since, FIRST_BACKOFF / 8), LONGEST_GAP))
-            has_test = self.controls.last or self.queue or self.round or self.failed
-            self.tests_due = 1 if has_test else 0
+            self.tests_due = 1
 
     def resume(self) -> None:
         if self.down_since:
@@ -6732,9 +6733,14 @@ class Host:
 
     def settle(self) -> None:
         """With nothing in flight, decide what becomes of the jobs that are left."""
+        if not (self.controls.last or self.queue or self.round or self.failed):
+            self.tests_due = 0  # There is nothing to test the host with.
         if self.in_flight or self.tests_due or self.round:
             return
         self.round = None
+        if self.awaits_control and not self.queue:  # It failed under our load, so it is still owed.
+            self.tests_due = 1
+            return
         if self.silences >= MOST_SILENCES:
             # Do not give up on a silent host while it has jobs queued after its last request.
             self.queue = deque(sorted(self.queue, key=lambda attempt: -attempt.added))
@@ -7425,7 +7431,10 @@ class Answers:
                 self.log_request(batch.jobs[key], response)
             scheduler.take(batch, progress)
         for job, answer in drained(scheduler.finished):
-            self.file(job, answer)
+            if answer:
+                self.file(job, answer)
+            else:
+                self.retract(job)
         self.tick()
 
     def log_request(self, job: Job, response: Response | None) -> None:
@@ -7433,18 +7442,17 @@ class Answers:
             method, url = method_for(job, self.options), self.display.link(job.url)
             self.log.debug("%s %s: %s", method, url, response.status or response.error)
 
-    def file(self, job: Job, answer: Response | None) -> None:
-        key = job.key
-        if answer:
-            self.responses[key] = self.store.remember(job, answer) if self.store else answer
-            self.pending.remove(key)
-            self.pending_pages.discard(key)
-            self.arrived.append(key)
-        else:
-            self.invalidate([key])
-            self.retracted.add(job.url)
-            if self.store:
-                self.store.forget(key)
+    def file(self, job: Job, answer: Response) -> None:
+        self.responses[job.key] = self.store.remember(job, answer) if self.store else answer
+        self.pending.remove(job.key)
+        self.pending_pages.discard(job.key)
+        self.arrived.append(job.key)
+
+    def retract(self, job: Job) -> None:
+        self.invalidate([job.key])
+        self.retracted.add(job.url)
+        if self.store:
+            self.store.forget(job.key)
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -8152,6 +8160,7 @@ def held_back(visits: Iterable[Visit]) -> list[str]:
 # returns is plain data, from which the later sections make the report.
 
 UNREACHABLE = "dns", "connect", "timeout", "host-down"
+MOST_HALVINGS = 6  # They take the widest window down to one request.
 SETTLING_TIME = 1.0  # Seconds for which a verdict is kept from the watcher, as an outage may show.
 
 
@@ -8232,6 +8241,7 @@ class Crawler:
         had_problems = self.answers.store and self.answers.store.past_problems()
         self.answers.scheduler.doubt_last_pages(fewest=2 if had_problems else 20)
         self.visit_all()
+        self.read_past_overload()
         for visit in list(self.stand_ins.in_folders(self.visits.values())):
             visit.verdict = verdict_for("soft-404")
         self.crawl.is_offline = self.is_offline()
@@ -8291,6 +8301,41 @@ class Crawler:
                 return
             self.work(self.visit)
 
+    def read_past_overload(self) -> None:
+        """An overloaded application may give many URLs one error page, with status 200.
+
+        So one URL of each such group is asked again, alone. If its page is then another, all of
+        them are, under half the load.
+        """
+        passing: set[str] = set()  # The fingerprints that have proved to be an error's.
+        for attempt in range(MOST_HALVINGS):
+            follow = functools.partial(self.navigator.follow_test, f"second look {attempt}")
+            urls: list[str] = []
+            for fingerprint, group in self.lookalikes().items():
+                doubted = sorted(group)[:1] if len(group) > 1 and fingerprint not in passing else []
+                for chain in self.navigator.wait_for(doubted, follow).values():
+                    if (page := chain.response.page) and fingerprint not in page.fingerprints:
+                        passing.add(fingerprint)
+                urls += group if fingerprint in passing else ()
+            if not urls:
+                return
+            for window in {self.answers.scheduler.host(url).window for url in urls}:
+                window.size = window.ceiling = max(1, window.size // 2)
+            for url in urls:
+                self.answers.retract(Job(url))
+            self.revisit_retracted()
+            self.visit_all()
+
+    def lookalikes(self) -> dict[str, set[str]]:
+        """Group by fingerprint the application's pages that lead nowhere or speak of an error."""
+        groups = defaultdict(set)
+        for chain in self.crawl.sound_chains():
+            page = None if chain.response.ready_made else chain.response.page
+            is_suspect = page and (not page.packed_links or Trait.ERROR in page.traits)
+            if page and page.fingerprints and is_suspect and site_of(chain.end) in self.scope.sites:
+                groups[min(page.fingerprints)].add(chain.end)
+        return groups
+
     def is_offline(self) -> bool:
         """Say whether three or more other hosts were tried, and not one was reached.
 
@@ -8331,9 +8376,7 @@ class Crawler:
             # If the body is yet to be read, that may fail, and then these visits must hear of it.
             if answers.responses.get(key, Response()).covers == READ_TEXT:
                 self.waiting.pop(key, None)
-        if answers.retracted:
-            self.revisit(answers.retracted)
-            answers.retracted.clear()
+        self.revisit_retracted()
         while self.unannounced and self.unannounced[0][0] < time.monotonic() - SETTLING_TIME:
             self.announce(self.unannounced.popleft()[1])
 
@@ -8345,15 +8388,17 @@ class Crawler:
             except Pending as pending:
                 self.waiting.setdefault(pending.key, []).append(visit)
 
-    def revisit(self, urls: set[str]) -> None:
-        """Start again on each link that has passed through one of these URLs."""
-        for visit in self.visits.values():
+    def revisit_retracted(self) -> None:
+        """Start again on each link that has passed through a URL whose answer was retracted."""
+        urls = self.answers.retracted
+        for visit in self.visits.values() if urls else ():
             hops = visit.url, *(hop.url for hop in visit.chain.redirects)
             if visit.verdict and not urls.isdisjoint(hops):
                 for table in self.crawl.pages, self.crawl.page_depths, self.families.is_news:
                     table.pop(visit.chain.end, None)
                 visit.chain, visit.verdict = NOWHERE, None
                 self.enqueue(visit)
+        urls.clear()
 
     # From a page to visits
 

@@ -2099,7 +2099,7 @@ def test_a_second_address_is_tried_and_then_preferred(site, monkeypatch):
 
 
 def test_connections_are_reused_and_stale_ones_replaced(site):
-    site["/"], site.fallback = links(*range(30), "/closes", "/gone"), "ok"
+    site["/"], site.fallback = links(*range(30), "/closes", "/gone"), links("/")
     site["/closes"], site["/gone"] = [reply()], reply(404, "a body to drain")
     assert broken(crawl(site / "/", per_host=1, retries=0)) == [site / "/gone"]
     assert len({request.connection for request in site.log}) == 2
@@ -2655,6 +2655,21 @@ def test_a_small_pool_that_we_overload_gives_no_false_alarm(site, size, overload
     assert overloaded.is_set()
 
 
+def test_pages_that_an_overloaded_application_answered_with_200_are_read_again(site):
+    asked = Counter()
+
+    def page(request):
+        asked[request.target] += 1
+        if int(request.target[1:]) % 5 == 0 and asked[request.target] <= 1 + (
+            request.target == "/5"
+        ):
+            return "Could not connect to the database"
+        return titled("Page", "/", *["/gone"] * (request.target == "/5"))
+
+    site["/"], site["/gone"], site.fallback = titled("Home", *range(12)), reply(404), page
+    assert broken(crawl(site / "/", per_host=1)) == [site / "/gone"]
+
+
 @pytest.mark.parametrize(
     ("status", "hits"), [(429, 3), (502, 3), (503, 3), (500, 3), (522, 3), (404, 1)]
 )
@@ -2813,6 +2828,86 @@ def test_slow_urls_condemn_no_others(monkeypatch, per_host):
     server = lambda url, now: SILENT if url in urls[:40] else OK  # noqa: E731
     answers, _ = simulate(monkeypatch, urls, server, per_host=per_host)
     assert [answers[url] for url in urls] == ["timeout"] * 40 + [200] * 20
+
+
+def page_titled(title):
+    return linkcheck.Response(200, page=linkcheck.Page("html", "", b"", b"", title=title))
+
+
+MOODS = [
+    *map(page_titled, "abc"),
+    *map(linkcheck.Response, (200, 404, 403, 429, 500)),
+    linkcheck.Response(503, retry_after=100),
+    linkcheck.Response(error="connect", transient=True),
+    linkcheck.Response(error="timeout", transient=True),
+]
+
+
+def moody_server(pick):
+    """It answers at random, and now and then changes its odds. Each answer names its URL."""
+    weights = []
+
+    def answer(url):
+        if not weights or pick.random() < 0.02:
+            weights[:] = [pick.random() ** pick.choice([1, 8, 30]) for _ in MOODS]
+        response = pick.choices(MOODS, weights)[0]._replace(detail=url)
+        return response, 10 if response.error == "timeout" else pick.choice([0.002, 0.05])
+
+    return answer
+
+
+def send_due_batches(scheduler, server, clock, out):
+    scheduler.stalled_batches()
+    for batch in scheduler.due_batches():
+        answers, end, is_cut_short = [], clock.now, False
+        for key, job in batch.jobs.items():
+            response, delay = (None, 0) if is_cut_short else server(job.url)
+            answers.append((key, response))
+            end, is_cut_short = end + delay, is_cut_short or response.retryable
+        out.append((end, batch, answers))
+    out.sort(key=lambda entry: entry[0])
+
+
+@pytest.mark.parametrize("first_seed", range(0, 1000, 250))
+def test_whatever_a_host_does_each_job_ends_with_its_own_answer(monkeypatch, first_seed):
+    access = linkcheck.Access(linkcheck.load_options({}), linkcheck.Targets(numbered(1)))
+    for seed in range(first_seed, first_seed + 250):
+        pick, clock, out = random.Random(seed), Clock(), []
+        monkeypatch.setattr(linkcheck, "time", clock)
+        scheduler, server = linkcheck.Scheduler(access), moody_server(pick)
+        pending = set(numbered(pick.choice([1, 3, 20, 120])))
+        for url in sorted(pending):
+            scheduler.add(linkcheck.Job(url), internal=True)
+        while pending or scheduler.hosts["a.test"].awaits_control:
+            send_due_batches(scheduler, server, clock, out)
+            assert out or scheduler.timers, f"seed {seed} waits for nothing"
+            dues = [clock.now + 1, *scheduler.timers.values(), *(end for end, *_ in out)]
+            clock.now = max(clock.now, min(dues)) + 1e-6
+            while out and out[0][0] <= clock.now:
+                _, batch, answers = out.pop(0)
+                scheduler.take(batch, linkcheck.Progress(0, answers, True))
+            for job, response in linkcheck.drained(scheduler.finished):
+                assert not response or response.detail in ("", job.url)
+                pending.discard(job.url)
+
+
+def test_two_controls_in_one_batch_take_no_other_jobs_answer():
+    host, urls = linkcheck.Host(linkcheck.load_options({}), deque()), numbered(99)
+    host.controls.note(linkcheck.Job("http://a.test/"), PAGE)
+    host.batch_size = 8
+    for job in host.controls.job(), host.controls.job(), *map(linkcheck.Job, urls):
+        host.add(job)
+    batch = host.take_batch()
+    for key, job in batch.jobs.items():
+        host.take(batch, key, PAGE._replace(detail=job.url))
+    assert [(job.url, answer.detail) for job, answer in host.finished] == [(u, u) for u in urls[:6]]
+
+
+def test_a_host_that_never_answered_is_not_tested_once_it_has_no_jobs():
+    host = linkcheck.Host(linkcheck.load_options({}), deque())
+    host.back_off()
+    host.settle()
+    assert not (host.wants_turn or host.awaits_control)
 
 
 @pytest.mark.parametrize("status", [429, 503])
