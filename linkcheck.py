@@ -5824,7 +5824,7 @@ def unpacked(reply: HttpResponse, patience: float = 0, archive: bool = False) ->
         if coding in ("gzip", "x-gzip", "deflate"):
             chunks = inflated(chunks)
         elif coding in ("br", "zstd", "compress"):
-            raise Unreadable("encoding", f"the body came as {coding}, which Python cannot unpack")
+            raise Unreadable("encoding", f"the body came as {coding}, which was not asked for")
     try:
         for chunk in chunks:
             # The time that we take over a chunk is not the server's.
