@@ -7811,7 +7811,9 @@ class StandIns:
             # /questions/12/any-title.
             beside = {visit for visit in group if parent_of(visit.chain.end) == folder}
             if self.says_error(probe) or not beside <= alike:
-                yield from (visit for visit in alike if Role.START not in visit.roles)
+                # The stand-in may be the folder's index page, whose own address is sound.
+                others = (v for v in alike if page_name(v.url) != page_name(folder))
+                yield from (visit for visit in others if Role.START not in visit.roles)
 
     def may_be_in_folder(self, chain: Chain) -> bool:
         end, response = chain.end, chain.response

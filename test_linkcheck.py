@@ -3772,6 +3772,14 @@ def test_an_outage_that_redirects_to_a_notice_is_asked_again(site):
     assert broken(crawl(site / "/")) == [site / "/gone"]
 
 
+def test_a_folders_index_is_sound_though_it_is_the_folders_stand_in(site):
+    site.catches_all = True
+    site["/"] = links("/doc/index.html", "/doc/setup.html", "/doc/gone.html")
+    site["/doc/setup.html"] = titled("Setup", "/")
+    site.fallback = lambda r: titled("Manual", "/") if "/doc/" in r.target else reply(404)
+    assert problems(crawl(site / "/")) == {site / "/doc/gone.html": "unverified soft-404"}
+
+
 def test_a_control_that_has_itself_gone_is_no_outage(site):
     dead = [f"/gone{n}" for n in range(12)]
     site["/"], site["/p"] = titled("Home", "/p"), in_turn(titled("List", *dead), reply(404))
