@@ -195,9 +195,8 @@ def compiled(pattern: str) -> re.Pattern[str]:
 
 def memoised(method: Method) -> Method:
     """Cache a method's results in its own instance, so that they do not outlive the run."""
-    return cast(
-        Method, functools.cached_property(lambda self: functools.cache(method.__get__(self)))
-    )
+    cached = functools.cached_property(lambda self: functools.cache(method.__get__(self)))
+    return cast(Method, cached)
 
 
 def common_start(items: Iterable[object], others: Iterable[object]) -> int:
@@ -724,16 +723,24 @@ class Options:
     sitemap: bool = crawling("", "also start from the sitemaps, and list orphan pages", switch)
     robots: bool = crawling("", "obey robots.txt on internal hosts", switch)
     max_urls: int = crawling("N", "stop after requesting N URLs", whole(1), "1000000")
-    max_variants: int = crawling("N", "leave a URL family after N without news", whole(1), "100")
+    max_variants: int = crawling(
+        "N", "leave a family of URLs after N requests without news", whole(1), "100"
+    )
     max_time: float = crawling("TIME", "stop after this long; 0 never does", duration, "0")
     max_page_size: int = crawling("SIZE", "read no page larger than this, unpacked", size, "32M")
 
     threads: int = requests("-w --workers N", "the most requests in flight", whole(1, 1000), "512")
-    per_host: int | None = requests("N", "a fixed number in flight to one host", whole(1, 1000))
-    processes: int | None = requests("N", "helper processes (default: as needed)", whole(0, 64))
+    per_host: int | None = requests(
+        "N", "requests in flight to one host (default: 8, more if it keeps up)", whole(1, 1000)
+    )
+    processes: int | None = requests(
+        "N", "helper processes; 0 for none (default: chosen by the work)", whole(0, 64)
+    )
     timeout: float = requests("-T TIME", "for one whole request; 0 waits forever", duration, "10")
     retries: int = requests("N", "after time-outs, resets, 429 and 5xx", whole(0, 100), "2")
-    delay: tuple[float, float] = requests("TIME", "pause for each host, or MIN-MAX", pause, "0")
+    delay: tuple[float, float] = requests(
+        "TIME", "between requests to one host; MIN-MAX is random", pause, "0"
+    )
     method: str = requests("METHOD", "get, or head if it will do", one_of("get", "head"), "get")
     no_redirects: bool = requests("", "report a redirect itself, as ok", switch)
     max_redirects: int = requests("N", "longest chain of redirects", whole(0, 100), "20")
@@ -748,7 +755,9 @@ class Options:
     cookies: str | None = access("FILE", "send the cookies of a Netscape cookies.txt")
     login: str | None = access("URL", "sign in through this page's form, with -u and -p")
     no_login_check: bool = access("", "the cookies are no login, so do not check it", switch)
-    safe: tuple[re.Pattern[str], ...] = access("REGEX...", "request these held-back links", regex)
+    safe: tuple[re.Pattern[str], ...] = access(
+        "REGEX...", "request matching links that would be held back", regex
+    )
     ca_file: str | None = access("FILE", "trust these certificates beside the system's")
     client_cert: str | None = access("FILE", "PEM file with a client certificate and its key")
     insecure: bool = access("", "do not verify certificates", switch)
@@ -758,7 +767,9 @@ class Options:
     since: str | None = local("REF", "ask other sites only about lines added since this commit")
     pretty_urls: bool = local("", "about may mean about.html", switch)
 
-    format: str | None = reports("-f FORMAT", ", ".join(FORMAT_NAMES), one_of(*FORMAT_NAMES))
+    format: str | None = reports(
+        "-f FORMAT", f"{', '.join(FORMAT_NAMES)} (default: lines)", one_of(*FORMAT_NAMES)
+    )
     report_type: str = reports("-E TYPE", "errors, summary or all", REPORT_TYPE, "errors")
     print_all: bool = reports("", "list every link: --report-type all", switch)
     fail_on: str = reports("LEVEL", ", ".join(FAIL_LEVELS), one_of(*FAIL_LEVELS), "broken")
@@ -4491,8 +4502,8 @@ class FileServer:
         body = self.body_of(url)
         with open(file_path(url), "rb", buffering=0) as file:
             page = self.reader.read(body, iter(functools.partial(file.read, CHUNK), b""), job)
-        site = self.sites.site_for(url) if body.is_source and body.kind in MARKDOWN_KINDS else None
-        if page and site:
+        site = body.linker.site if isinstance(body.linker, MarkdownLinker) else None
+        if page and site and body.kind in MARKDOWN_KINDS:
             page = site.with_labels(page, url)
         return Response(200, page=page)
 
@@ -6260,9 +6271,8 @@ def look_of(url: str, response: Response) -> Hashable:
     """Return what all the answers of an outage would have in common, or None if it is unknown."""
     page, status = response.page, response.status or 0
     if page and page.kind == "html":
-        return compiled(r"\d+").sub("", page.title), len(
-            page.packed_places
-        )  # It may tell the time.
+        title = compiled(r"\d+").sub("", page.title)  # A notice's title may tell the time.
+        return title, len(page.packed_places)
     if response.location:
         return response.location.partition("?")[0]
     may_be_notice = status == 200 and not (response.is_page or ending_of(url) in FILE_ENDINGS)
@@ -6472,9 +6482,7 @@ class Host:
         self.gap = 0.0  # What its refusals have taught us.
         self.due = 0.0  # No request starts before then.
         self.batch_size = 1
-        self.is_ready_made: dict[
-            Hashable, bool
-        ] = {}  # For each kind of URL, as it was last served.
+        self.came_ready_made: dict[Hashable, bool] = {}  # By kind of URL, when last served.
         self.queue: deque[Attempt] = deque()
         self.failed: deque[Attempt] = deque()
         self.round: deque[Attempt] | None = None  # The retries yet to go out, during a round.
@@ -6535,10 +6543,10 @@ class Host:
         if len(self.in_flight) < WINDOW_FOR_APPLICATIONS or not self.window.may_widen:
             return False
         upcoming = itertools.islice(self.queue, self.batch_size)
-        if all(self.is_ready_made.get(attempt.kind) for attempt in upcoming):
+        if all(self.came_ready_made.get(attempt.kind) for attempt in upcoming):
             return False
         kinds = ([attempt.kind for attempt in batch.values()] for batch in self.in_flight.values())
-        unproven = sum(not all(map(self.is_ready_made.get, each)) for each in kinds)
+        unproven = sum(not all(map(self.came_ready_made.get, each)) for each in kinds)
         return unproven >= WINDOW_FOR_APPLICATIONS
 
     def take_batch(self) -> Batch:
@@ -6623,9 +6631,9 @@ class Host:
     def learn_from(self, batch: Batch, attempt: Attempt, response: Response) -> None:
         self.window.note_answer(response)
         if response.status == 200:
-            self.is_ready_made[attempt.kind] = response.ready_made
+            self.came_ready_made[attempt.kind] = response.ready_made
         else:  # A file server's 404s and redirects have no validators, so they do not tell.
-            self.is_ready_made.setdefault(attempt.kind, True)
+            self.came_ready_made.setdefault(attempt.kind, True)
         if attempt in self.streak:  # It failed, then worked after a wait: lengthen the gap.
             self.gap = min(1.4 * self.gap, LONGEST_GAP)
         else:
@@ -8332,9 +8340,11 @@ class Crawler:
         """Group by fingerprint the application's pages that lead nowhere or speak of an error."""
         groups = defaultdict(set)
         for chain in self.crawl.sound_chains():
-            page = None if chain.response.ready_made else chain.response.page
-            is_suspect = page and (not page.packed_links or Trait.ERROR in page.traits)
-            if page and page.fingerprints and is_suspect and site_of(chain.end) in self.scope.sites:
+            page = chain.response.page
+            if chain.response.ready_made or not (page and page.fingerprints):
+                continue
+            is_ours = is_web(chain.end) and self.scope.is_internal(chain.end)
+            if is_ours and (not page.packed_links or Trait.ERROR in page.traits):
                 groups[min(page.fingerprints)].add(chain.end)
         return groups
 
@@ -10717,9 +10727,8 @@ class Run(contextlib.ExitStack):
         if not store:
             return Report(crawl, results, shortfall, notes)
         fixed = []
-        if not (
-            shortfall and shortfall.cause == "login"
-        ):  # What a stranger sees is not the site's.
+        # What a stranger sees is not the site's.
+        if not (shortfall and shortfall.cause == "login"):
             self.history = History(store, crawl, is_complete=not shortfall)
             results = list(map(self.history.dated, results))
             fixed = self.history.conclude(results)

@@ -2655,6 +2655,13 @@ def test_a_small_pool_that_we_overload_gives_no_false_alarm(site, size, overload
     assert overloaded.is_set()
 
 
+def test_an_accepted_hosts_overload_is_read_past_too(site, other):
+    site["/"], busy = links(other / "/a", other / "/b"), "Could not connect to the database"
+    other["/a"], other["/b"] = in_turn(busy, links("/")), in_turn(busy, links("/gone"))
+    other["/"] = "Home"
+    assert broken(crawl(site / "/", accepted_hosts=other.host)) == [other / "/gone"]
+
+
 def test_pages_that_an_overloaded_application_answered_with_200_are_read_again(site):
     asked = Counter()
 
