@@ -300,6 +300,7 @@ class Links:
         self.anchors: list[str] = []
         self.sheets: list[str] = []
         self.traits: set[str] = set()
+        self.has_marks = True  # False spares a search for ignore comments and marked tags.
         self.base: str | None = None
         self.title: str | None = None
         self.refresh: str | None = None
@@ -1523,6 +1524,7 @@ PREVIEW_IMAGES = word_set(
 )
 # A <link> with one of these only names something, or a server that takes no GET.
 NO_LINK_RELATION = r"preconnect|dns-prefetch|pingback|profile|schema\..*"
+MARKS = "role", "onclick", "data-remote", "data-linkcheck"  # They change how a link is judged.
 UPGRADE_POLICY = "upgrade-insecure-requests"
 RAW_TEXT = word_set("script style textarea title xmp iframe noembed noframes plaintext")
 NOTABLE_TAGS = {*LINK_ATTRIBUTES, *RAW_TEXT, "base", "svg", "template"}
@@ -1546,12 +1548,14 @@ LINK_TEXT_REACH = 4000  # More than LINK_TEXT can look ahead.
 
 # The first tier. It knows only plainly written markup, and stops at anything else.
 DULL_NAME = rf"(?!(?:{'|'.join(sorted(NOTABLE_TAGS))})[ \t\n/>])[a-z][-a-z0-9]*{POSSESSIVE}"
-DULL_ATTRIBUTES = rf"""(?:[ \t\n]+{POSSESSIVE}(?:
+ATTRIBUTES_BUT = rf"""(?:[ \t\n]+{POSSESSIVE}(?:
       class="[^"]*"
-    | (?!id\b|style|href\b|name|xlink|background|data-(?:turbo-)?method)[a-z][-a-z0-9]*{POSSESSIVE}
+    | (?!id\b|style|href\b|name|xlink|background|%s)[a-z][-a-z0-9]*{POSSESSIVE}
       (?:="[^"]*"|='[^']*'|=[^{SPACE}"'>][^{SPACE}>]*|)
     | style="[^"(&@]*(?:(?<![lLtT])\([^"(&@]*){{0,4}}"  # Neither url( nor image-set( nor @import.
     )){{0,32}}{POSSESSIVE}"""
+DULL_ATTRIBUTES = ATTRIBUTES_BUT % "data-(?:turbo-)?method"
+UNMARKED = ATTRIBUTES_BUT % "|".join(["data-(?:turbo-)?method", *MARKS])
 DULL_END = rf"{DULL_ATTRIBUTES}[ \t\n]*/?>"
 CAPTURED_VALUE = rf"""=["']?(
       (?<=")[^"]*(?=") | (?<=')[^']*(?=') | (?<==)[^{SPACE}"'>][^{SPACE}>]*(?![^{SPACE}>])
@@ -1560,9 +1564,9 @@ NEXT_PLAIN_LINK = rf"""(?x) [^<]* (?: <(?:
             /(?!svg)[a-z][a-z0-9]*{POSSESSIVE}>
           | (?:span|div|code|li|p|td)(?:\ class="[^"]*"|)>  # The commonest, tried first for speed.
           | {DULL_NAME}{DULL_END}
-          | !--[^>]*{POSSESSIVE}>(?<=-->)
+          | !--(?![ ]*linkcheck)[^>]*{POSSESSIVE}>(?<=-->)
         ) [^<]*{POSSESSIVE} ){{0,500}}{POSSESSIVE}
-    (?:   (<a{DULL_ATTRIBUTES}[ \t\n]+href{CAPTURED_VALUE}{DULL_END}) (?=(%s))
+    (?:   (<a{UNMARKED}[ \t\n]+href{CAPTURED_VALUE}{UNMARKED}[ \t\n]*/?>) (?=(%s))
         | <(?:(?:a|{DULL_NAME}){DULL_ATTRIBUTES}[ \t\n]+id|a\ name){CAPTURED_VALUE}
           (?:\ (?:id|name)="\4"|) {DULL_END}  # Many generators give the same name twice.
         | )"""
@@ -1884,6 +1888,8 @@ class LinkParser:
         self.scanner.step_over(markup)
         if markup.name == "/template" and self.open_templates:
             self.open_templates -= 1
+        if not markup.name and "linkcheck" in text[markup.start : markup.end]:
+            self.links.has_marks = True
         if not markup.name[:1].isalpha():  # Only start tags matter.
             return
         element = element_of(text[markup.start : markup.end])
@@ -1909,6 +1915,7 @@ class LinkParser:
             label = html.escape(attributes["alt"][:300]) if "alt" in attributes else ""
         written = text[markup.start : min(markup.end, markup.start + 1000)]
         self.found += [(markup.start, kind, value, written, label) for kind, value in links]
+        self.links.has_marks |= not attributes.keys().isdisjoint(MARKS)
         if tag == "link" and "stylesheet" in attributes.get("rel", "").lower():
             self.links.sheets += [value for _, value in links]
         elif tag == "meta" and is_refresh(attributes) and is_prompt(attributes.get("content", "")):
@@ -1925,6 +1932,7 @@ class LinkParser:
 
 def html_links(chunks: Iterable[str], xml: bool = False, texts: bool = True) -> Links:
     parser = LinkParser(xml, texts)
+    parser.links.has_marks = False
     for chunk in chunks:
         parser.feed(chunk)
     return parser.close()
@@ -3283,7 +3291,7 @@ def flags_by_context(links: Links, body: Body, text: str) -> dict[int, Flag]:
         flags.update(dict.fromkeys(blocked(links), Flag.MIXED))
     if is_file(body.url):
         flags.update(dict.fromkeys(unfilled(links, body.packages), Flag.TEMPLATE))
-    if "linkcheck" in text:
+    if links.has_marks and "linkcheck" in text:
         lines = set(excused_lines(text))
         excused = [n for n, line in enumerate(links.lines) if line in lines]
         excused += matching(IGNORE_ATTRIBUTE, links.written, "linkcheck")
@@ -3388,7 +3396,7 @@ class PageReader:
             frozenset(links.anchors),
             flagged=[Flagged(n, flag, link) for n, (flag, link) in sorted(flags.items())],
             sheets=list(filter(None, map(link_of.get, links.sheets))),
-            controls=control_links(links, absolute),
+            controls=control_links(links, absolute) if links.has_marks else (),
             padded=list(padded) if self.options.strict else (),
             rooted=list(set(rooted)) if is_file(body.url) and not body.is_source else (),
             refresh=link_of.get(links.refresh or "") or None,
@@ -6286,7 +6294,7 @@ class Controls:
         self.last: Job | None = None  # None until the host has answered.
         self.pages: list[tuple[Hashable, Job]] = []  # The last three that looked different.
         self.has_made_pages = False  # They are an application's, which no cache stands in for.
-        self.recent: deque[tuple[Hashable, Job]] = deque(maxlen=256)
+        self.recent: deque[tuple[Hashable, Job]] = deque(maxlen=8192)  # More than are in flight.
         self.alike = 0  # How many of the latest answers look the same.
         self.doubted: Hashable = None  # The look that a control is being compared with.
         self.false_alarms: Counter[Hashable] = Counter()  # By look, or by None for failures.
@@ -6349,6 +6357,7 @@ class Controls:
 FIRST_WINDOW = 8  # Also the widest, for a host that is not the user's.
 WINDOW_FOR_APPLICATIONS = 16
 WINDOW_FOR_FILES = 64
+MOST_OPENING = 16  # Connections that have yet to be served. More make a slow link drop packets.
 NEARBY = 0.005  # With answers this quick, a wider window only makes more threads take turns.
 FIRST_BACKOFF = 0.5  # Seconds before a round. It doubles with each try.
 REFUSALS = 403, 429, 503  # What rate limiters usually answer.
@@ -6360,8 +6369,8 @@ FIRST_PATIENCE = 12.0  # and for one that has only refused.
 MOST_SILENCES = 8  # Time-outs from a host that has never answered.
 MOST_PARDONS = 4  # For one URL, which may be what brings its host down,
 MOST_PARDONS_IF_REFUSED = 12  # and for one that only meets a rate limiter.
-BATCH_SECONDS = 0.04  # A fast host's jobs go out in batches that take about this long,
-FIXED_BATCH_SECONDS = 0.2  # or this long with --per-host, where no window waits for their news.
+BATCH_SECONDS = 0.2  # A fast host's jobs go out in batches that take about this long,
+SHORT_BATCH_SECONDS = 0.04  # or this long while its window waits for their answers to widen it.
 LARGEST_BATCH = 64
 
 
@@ -6377,7 +6386,7 @@ class Window:
         self.first = self.size = size
         self.may_widen = False  # Beyond its first size.
         self.ceiling = sys.maxsize  # Above it, the host has been seen to suffer.
-        self.credit = 0.0  # Up for static or cached answers, down for other 200s; 4 widens faster.
+        self.credit = 0.0  # Up for ready-made answers, and far down for any other 200.
         self.average = 0.0  # Of the recent latencies of pages.
         self.usual = 0.0  # That average when we were not loading the host.
         self.answers = 0
@@ -6392,7 +6401,7 @@ class Window:
     def widest(self) -> int:
         if not self.may_widen or self.usual < NEARBY:
             return min(self.first, self.ceiling)
-        return min(WINDOW_FOR_FILES if self.credit >= 4 else WINDOW_FOR_APPLICATIONS, self.ceiling)
+        return min(WINDOW_FOR_FILES if self.credit >= 2 else WINDOW_FOR_APPLICATIONS, self.ceiling)
 
     @property
     def longest_wait(self) -> float:
@@ -6413,8 +6422,10 @@ class Window:
             self.credit = min(16, self.credit + (1 if response.is_page else 0.1))
         elif response.status == 200:
             self.credit -= 16
-        step = 4 if self.credit >= 4 and not self.narrowed_at else 1
-        size = min(self.widest, self.size + step if latency < 2 * self.usual + 0.02 else self.size)
+        size = self.size
+        if latency < 2 * self.usual + 0.02:
+            size += size if self.credit >= 1 and not self.narrowed_at else 1
+        size = min(size, self.widest, max(self.first, self.connections + MOST_OPENING))
         self.steady = self.steady + 1 if size == self.size else 0
         self.size = size
 
@@ -6860,7 +6871,8 @@ class Scheduler:
             self.capacity = max(1, min(self.capacity, len(self.in_flight)) * 3 // 4)
         if progress.finished:
             del self.in_flight[batch], host.in_flight[batch]
-            seconds = FIXED_BATCH_SECONDS if host.options.per_host else BATCH_SECONDS
+            may_widen = host.window.size < host.window.widest
+            seconds = SHORT_BATCH_SECONDS if may_widen else BATCH_SECONDS
             fitting = len(batch.jobs) * seconds / (time.monotonic() - batch.started + 1e-4)
             host.batch_size = max(1, min(int(fitting), 4 * len(batch.jobs), LARGEST_BATCH))
         host.settle()

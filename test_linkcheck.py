@@ -2694,7 +2694,7 @@ class Clock:
 
 def simulate(monkeypatch, urls, server, internal=False, **options):
     """Run the scheduler on a simulated clock. `server(url, now)` gives a Response and its delay."""
-    clock, starts, out = Clock(), [], []
+    clock, starts, out, connections = Clock(), [], [], 0
     monkeypatch.setattr(linkcheck, "time", clock)
     monkeypatch.setattr(linkcheck, "FIRST_BACKOFF", 0.5)
     monkeypatch.setattr(linkcheck, "LARGEST_BATCH", 1)
@@ -2708,7 +2708,8 @@ def simulate(monkeypatch, urls, server, internal=False, **options):
             ((key, job),) = batch.jobs.items()
             starts.append((clock.now - Clock.now, job.url))
             response, delay = server(job.url, clock.now - Clock.now)
-            answer = key, response._replace(timing=linkcheck.Timing(delay, len(starts) > 8))
+            is_reused, connections = len(out) < connections, max(connections, len(out) + 1)
+            answer = key, response._replace(timing=linkcheck.Timing(delay, is_reused))
             out.append((clock.now + delay, len(starts), batch, [answer]))
         out.sort()
         dues = [clock.now + linkcheck.TICK, *scheduler.timers.values(), *(due for due, *_ in out)]
@@ -2800,6 +2801,13 @@ def test_the_window_fits_the_server(monkeypatch, workers, options, seconds):
     assert seconds[0] < starts[-1][0] < seconds[1] and sorted(waits)[1800] < 0.05
 
 
+def test_a_site_of_files_gets_16_new_connections_at_a_time(monkeypatch):
+    server = lambda url, now: (PAGE._replace(ready_made=True), 0.05)  # noqa: E731
+    _, starts = simulate(monkeypatch, numbered(400), server, internal=True)
+    waves = Counter(round(when / 0.05) for when, _ in starts)
+    assert list(waves.values())[:6] == [4, 20, 36, 52, 64, 64]
+
+
 def test_an_application_behind_a_site_of_files_gets_its_own_limit(monkeypatch):
     files = [f"http://a.test/manual/{n}/" for n in range(1000)]
     made = [f"http://a.test/shop/{n}/" for n in range(50)]
@@ -2839,6 +2847,15 @@ def test_slow_urls_condemn_no_others(monkeypatch, per_host):
 
 def page_titled(title):
     return linkcheck.Response(200, page=linkcheck.Page("html", "", b"", b"", title=title))
+
+
+def test_an_outage_retracts_all_that_full_batches_can_have_in_flight():
+    controls, count = linkcheck.Controls(), linkcheck.WINDOW_FOR_FILES * linkcheck.LARGEST_BATCH
+    controls.note(linkcheck.Job("http://a.test/"), page_titled("home"))
+    for url in numbered(count):
+        controls.note(linkcheck.Job(url), linkcheck.Response(404))
+    assert controls.doubt_latest()
+    assert [job.url for job in controls.retract()] == numbered(count)
 
 
 MOODS = [
