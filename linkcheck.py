@@ -6507,8 +6507,13 @@ class Host:
         self.down_since: float | None = None
 
     @property
+    def has_answered(self) -> bool:
+        return self.controls.last is not None
+
+    @property
     def silences(self) -> int:
-        is_silent = not self.controls.last and self.last_failure.error == "timeout"
+        """How many time-outs in a row a host that has never answered has cost."""
+        is_silent = not self.has_answered and self.last_failure.error == "timeout"
         return len(self.streak) if is_silent else 0
 
     @property
@@ -6540,11 +6545,11 @@ class Host:
         if self.round is not None:
             # Retry singly, or up to 4 at once if that cures nothing or the host never answered.
             is_futile = len(self.failed) >= 3 and not self.is_round_curing
-            most = min(4, self.window.widest) if is_futile or not self.controls.last else 1
+            most = min(4, self.window.widest) if is_futile or not self.has_answered else 1
             return bool(self.round) and flying < most
         if not self.queue or flying >= self.window.size or self.would_crowd_application():
             return False
-        if self.controls.last or not flying or self.queue[0].copies > 1:
+        if self.has_answered or not flying or self.queue[0].copies > 1:
             return True
         # The host has yet to answer. Half the window is kept for the second tries of `double`.
         return flying < FIRST_WINDOW // 2 and self.silences + flying < MOST_SILENCES - 1
@@ -6575,11 +6580,11 @@ class Host:
             # A rate limiter may let the control page through, so test it with a real job.
             jobs = self.queue or self.round or self.failed
             is_refusing = self.down_since and asks_to_wait(self.last_failure)
-            by_job = jobs and (is_refusing or not self.controls.last)
+            by_job = jobs and (is_refusing or not self.has_answered)
             return [jobs.popleft() if by_job else Attempt(self.controls.job())]
         if self.round:
             return [self.round.popleft()]
-        if not self.controls.last:
+        if not self.has_answered:
             is_untried = self.queue[0].copies == 1 and not self.queue[0].tries
             if is_untried and (self.in_flight or self.streak):
                 # Neighbouring links fail together. Golden-ratio steps sample the queue evenly.
@@ -6628,7 +6633,7 @@ class Host:
         if response.status and self.options.accepts(response.status):
             return False
         if response.error:
-            return response.transient or (response.error == "connect" and bool(self.controls.last))
+            return response.transient or (response.error == "connect" and self.has_answered)
         is_outage = bool(self.down_since) and self.controls.shows_outage(job, response)
         return is_outage or response.retryable or (response.status == 403 and self.is_internal)
 
@@ -6649,12 +6654,12 @@ class Host:
             self.gap = min(1.4 * self.gap, LONGEST_GAP)
         else:
             self.gap = 0.94 * self.gap if self.gap > SHORTEST_GAP / 2 else 0.0
-        if attempt.tries and self.controls.last:
+        if attempt.tries and self.has_answered:
             self.window.note_cure()
             self.is_round_curing = self.round is not None
         # Pictures may be served while the application is down, and so may earlier requests.
         is_telling = response.is_page or not self.controls.pages
-        is_recent = batch.started > self.window.narrowed_at or not self.controls.last
+        is_recent = batch.started > self.window.narrowed_at or not self.has_answered
         if is_recent and (is_telling or asks_to_wait(self.last_failure)):
             self.resume()
         if self.controls.note(attempt.job, response):
@@ -6682,7 +6687,7 @@ class Host:
         is_long = len(self.streak) >= SUSPICIOUS_STREAK << min(self.controls.false_alarms[None], 3)
         if self.down_since or (is_long and self.round is None and asks_to_wait(response)):
             self.back_off()
-        elif is_long and self.controls.last:
+        elif is_long and self.has_answered:
             self.tests_due = 1
 
     def take_control(self, batch: Batch, job: Job, response: Response) -> None:
@@ -6715,7 +6720,7 @@ class Host:
             if attempt.tries and attempt.may_be_pardoned:
                 attempt.pardons += 1
                 attempt.tries = 0
-        patience = PATIENCE if self.controls.last else FIRST_PATIENCE
+        patience = PATIENCE if self.has_answered else FIRST_PATIENCE
         if now - self.down_since >= patience or self.last_failure.retry_after > LONGEST_PAUSE:
             self.give_up()
         else:
@@ -6752,7 +6757,7 @@ class Host:
 
     def settle(self) -> None:
         """With nothing in flight, decide what becomes of the jobs that are left."""
-        if not (self.controls.last or self.queue or self.round or self.failed):
+        if not (self.has_answered or self.queue or self.round or self.failed):
             self.tests_due = 0  # There is nothing to test the host with.
         if self.in_flight or self.tests_due or self.round:
             return
@@ -6761,16 +6766,22 @@ class Host:
             self.tests_due = 1
             return
         if self.silences >= MOST_SILENCES:
-            # Do not give up on a silent host while it has jobs queued after its last request.
-            self.queue = deque(sorted(self.queue, key=lambda attempt: -attempt.added))
-            if self.queue and self.queue[0].added > self.last_start:
-                self.streak.clear()
-            else:
-                self.give_up()
-        if self.queue or not self.failed:
-            return
+            self.end_silence()
+        if self.failed and not self.queue:
+            self.judge_failed()
+
+    def end_silence(self) -> None:
+        """Give a silent host up, unless jobs have come since its last request. Those go first."""
+        self.queue = deque(sorted(self.queue, key=lambda attempt: -attempt.added))
+        if self.queue and self.queue[0].added > self.last_start:
+            self.streak.clear()
+        else:
+            self.give_up()
+
+    def judge_failed(self) -> None:
+        """Finish the attempts that are out of tries, once a control has shown the host to be up."""
         spent = [] if self.is_round_curing else list(filter(self.is_out_of_tries, self.failed))
-        if spent and self.streak and self.controls.last:
+        if spent and self.streak and self.has_answered:
             # A rate limiter may let one control through by chance, but not two.
             self.tests_due = 2 if self.last_failure.status in REFUSALS else 1
             return
@@ -6778,6 +6789,9 @@ class Host:
             is_limited = attempt.pardons and self.gap and attempt.failure.status in REFUSALS
             is_excused = is_limited or not attempt.may_be_pardoned
             self.finish(attempt, self.blame_host(attempt) if is_excused else attempt.failure)
+        self.start_round()
+
+    def start_round(self) -> None:
         self.round = deque(attempt for attempt in drained(self.failed) if attempt.copies) or None
         if self.round:
             tries = max(attempt.tries for attempt in self.round)
@@ -6787,7 +6801,7 @@ class Host:
         self.is_round_curing = False
 
     def is_out_of_tries(self, attempt: Attempt) -> bool:
-        is_confirmed = attempt.is_confirmed or not self.controls.last
+        is_confirmed = attempt.is_confirmed or not self.has_answered
         return is_confirmed and attempt.tries > self.options.retries
 
 
@@ -6830,6 +6844,11 @@ class Scheduler:
                 host.doubt_latest()
                 self.turns[host] = None
 
+    def halve_load(self, urls: Iterable[str]) -> None:
+        """Halve for good the windows of the hosts that these URLs have overloaded."""
+        for window in {self.host(url).window for url in urls}:
+            window.size = window.ceiling = max(1, window.size // 2)
+
     def stalled_batches(self) -> set[Batch]:
         """Return the batches that have been out for far longer than their hosts usually take.
 
@@ -6838,9 +6857,9 @@ class Scheduler:
         stalled = set()
         for batch, host in self.in_flight.items():
             age = time.monotonic() - batch.started
-            if host.controls.last and age > host.window.longest_wait:
+            if host.has_answered and age > host.window.longest_wait:
                 stalled.add(batch)
-            elif not host.controls.last and 0 < host.options.timeout / 5 < age:
+            elif not host.has_answered and 0 < host.options.timeout / 5 < age:
                 host.double(batch)
                 self.turns[host] = None
         return stalled
@@ -7865,6 +7884,10 @@ def is_member(url: str, depth: int) -> bool:
     return "?" in url or ";" in url or (depth > DEEP and bool(compiled(r"\d").search(path_of(url))))
 
 
+def leads_on(url: str, depth: int, scope: Scope) -> bool:
+    return is_member(url, depth) and scope.follows(url, depth)
+
+
 class Families:
     """Holds back the links that may lead on without end, and says when to request them."""
 
@@ -7889,13 +7912,11 @@ class Families:
             links = [link for link in links if link not in barred]
         if page.kind != "html" or not is_member(url, depth):
             return links
-        members = {link for link in links if self.leads_on(link.partition("#")[0], depth + 1)}
+        urls = ((link, link.partition("#")[0]) for link in links)
+        members = {link for link, target in urls if leads_on(target, depth + 1, self.scope)}
         members.difference_update(page.assets)
         self.unweighed[url] = page, depth + 1, list(members)
         return [link for link in links if link not in members]
-
-    def leads_on(self, url: str, depth: int) -> bool:
-        return is_member(url, depth) and self.scope.follows(url, depth)
 
     def weigh(self, url: str, page: Page, depth: int) -> None:
         """Record whether a page shows a new word, non-member link, or asset without a query."""
@@ -8177,8 +8198,8 @@ def held_back(visits: Iterable[Visit]) -> list[str]:
 
 # == Crawl =========================================================================================
 
-# One thread owns all the state of a crawl, and workers only answer jobs. The Crawler takes each URL
-# from a link to a Chain and a verdict, and takes the links of the pages that it may follow. What it
+# One thread owns all the state of a crawl, and workers only answer jobs. The Visitor takes one URL
+# to a Chain and a verdict, and the Crawler goes on from the pages that it may follow. What that
 # returns is plain data, from which the later sections make the report.
 
 UNREACHABLE = "dns", "connect", "timeout", "host-down"
@@ -8213,7 +8234,151 @@ class Crawl:
         return [visit.chain for visit in visits if visit.verdict is OK]
 
 
+# Some answers look sound or dead one by one, and otherwise only when the whole crawl is in view.
+
+
+def overloaded_urls(crawl: Crawl, navigator: Navigator) -> Iterator[list[str]]:
+    """Yield URLs to ask again under less load, for as long as the crawl still has any.
+
+    An overloaded application may give many URLs one error page, with status 200, and serve the
+    scheduler's control all the same. So one URL of each such group is asked again, alone. If its
+    page is then another, the group's page was an error.
+    """
+    errors: set[str] = set()  # By fingerprint.
+    for attempt in range(MOST_HALVINGS):
+        follow = functools.partial(navigator.follow_test, f"second look {attempt}")
+        urls: list[str] = []
+        for fingerprint, group in lookalikes(crawl).items():
+            doubted = [min(group)] if len(group) > 1 and fingerprint not in errors else []
+            for chain in navigator.wait_for(doubted, follow).values():
+                if (page := chain.response.page) and fingerprint not in page.fingerprints:
+                    errors.add(fingerprint)
+            urls += group if fingerprint in errors else ()
+        if not urls:
+            return
+        yield urls
+
+
+def lookalikes(crawl: Crawl) -> dict[str, set[str]]:
+    """Group by fingerprint the application's pages that lead nowhere or speak of an error."""
+    groups = defaultdict(set)
+    for chain in crawl.sound_chains():
+        page = chain.response.page
+        if chain.response.ready_made or not (page and page.fingerprints):
+            continue
+        is_ours = is_web(chain.end) and crawl.scope.is_internal(chain.end)
+        if is_ours and (not page.packed_links or Trait.ERROR in page.traits):
+            groups[min(page.fingerprints)].add(chain.end)
+    return groups
+
+
+def is_offline(crawl: Crawl, navigator: Navigator) -> bool:
+    """Say whether three or more other hosts were tried, and not one was reached.
+
+    Answers from the cache show nothing either way, so a few of those are asked for anew.
+    """
+    chains = (visit.chain for visit in crawl.visits.values())
+    answered = (chain for chain in chains if chain.response.status or is_trouble(chain.response))
+    asked = [chain for chain in answered if not crawl.scope.is_internal(chain.end)]
+    fresh = [chain for chain in asked if not chain.response.cached]
+    hosts = {endpoint_of(chain.end)[0] for chain in fresh}
+    if len(hosts) < 3 or any(chain.response.error not in UNREACHABLE for chain in fresh):
+        return False
+    cached = {site_of(chain.end): chain.end for chain in asked if chain.response.cached}
+    follow = functools.partial(navigator.follow_test, "network")
+    tests = navigator.wait_for(list(cached.values())[:3], follow).values()
+    return all(chain.response.error in UNREACHABLE for chain in tests)
+
+
+class Visitor:
+    """Decides what to ask for one Visit, and what the answers mean. It changes no visit."""
+
+    def __init__(self, navigator: Navigator, stand_ins: StandIns) -> None:
+        self.navigator = navigator
+        self.stand_ins = stand_ins
+        self.scope = navigator.scope
+        self.options = navigator.options
+
+    def follow(self, visit: Visit) -> Chain:
+        plan = functools.partial(self.plan_hop, visit)
+        return self.navigator.follow(visit.url, plan, once=self.options.no_redirects)
+
+    def plan_hop(self, visit: Visit, url: str, redirects: Sequence[Redirect]) -> Job | str:
+        """The gate that every hop of every link passes. Return its job, or why it is skipped."""
+        scope, is_start = self.scope, Role.START in visit.roles
+        if is_start:
+            reason = scope.skip_reason_after_start(url) if redirects else None
+        else:
+            reason = scope.skip_reason(url, is_link=Role.SITEMAP not in visit.roles)
+        if reason or not is_web(url):
+            return reason or Job(url, self.read_level(visit, url))
+        internal = scope.is_internal(url)
+        # Another site's robots.txt keeps us from reading it, but not from checking our own links.
+        if not self.robots_allow(visit, url) and (internal or Role.FROM_INSIDE not in visit.roles):
+            return "robots"
+        survey = is_start or (internal and self.stand_ins.of_site(url) is not None)
+        read = max(self.read_level(visit, url), READ_PAGE if survey else READ_NOTHING)
+        save = bool(self.options.mirror) and (is_start or (internal and scope.is_within(url)))
+        by_head = self.options.method == "head"
+        may_peek = (is_opaque_file(url) and (internal or by_head)) or (by_head and not read)
+        peek = may_peek and not save and read <= READ_PAGE
+        words = leads_on(url, visit.depth, scope)
+        return Job(url, read, "", survey, words, peek, save, is_start)
+
+    def read_level(self, visit: Visit, url: str) -> int:
+        if Role.START in visit.roles or Role.SITEMAP in visit.roles:
+            return READ_SITEMAP
+        is_wanted = self.wants_links(visit, url, "css") or self.needs_anchors(visit, url)
+        return READ_PAGE if is_wanted and not is_trap(url) else READ_NOTHING
+
+    def wants_links(self, visit: Visit, url: str, kind: str | None) -> bool:
+        """Say whether the links at a URL are to be checked, if it has a document of this kind."""
+        roles = visit.roles
+        if kind in SITEMAP_KINDS or Role.START in roles:
+            return Role.START in roles or Role.SITEMAP in roles
+        is_listed = Role.IN_SITEMAP in roles and self.scope.is_within(url)
+        is_sheet = Role.SHEET in roles and kind == "css"
+        is_wanted = self.scope.follows(url, visit.depth) or is_listed or is_sheet
+        return is_wanted and self.robots_allow(visit, url)
+
+    def needs_anchors(self, visit: Visit, url: str) -> bool:
+        return Role.ANCHORED in visit.roles and self.scope.checks_anchors(url)
+
+    def robots_allow(self, visit: Visit, url: str) -> bool:
+        """A start URL is always allowed, but waits to learn the Crawl-delay."""
+        if not self.scope.obeys_robots(url, Role.IN_SITEMAP in visit.roles):
+            return True
+        return self.navigator.robots_for(url).allows(url) or Role.START in visit.roles
+
+    def verdict_on(self, visit: Visit, chain: Chain) -> Verdict:
+        verdict, end = judge(visit.url, chain, self.scope), chain.end
+        if verdict is not OK or not chain.response.is_page:
+            return verdict
+        if is_trap(end) and Role.START not in visit.roles and self.wants_links(visit, end, None):
+            return verdict_for("trap")
+        is_ours = is_web(end) and self.scope.is_internal(end)
+        return self.stand_ins.verdict_on(visit, chain) if is_ours else OK
+
+    def must_be_fresh(self, visit: Visit, chain: Chain, verdict: Verdict) -> bool:
+        """No problem, missing anchor or patch may rest on what only an earlier run was told."""
+        if verdict is not OK:
+            return verdict.verdict != "skipped"
+        minds_moves = self.options.fail_on == "redirect" or format_of(self.options) == "patch"
+        return self.needs_anchors(visit, chain.end) or (minds_moves and bool(moved_to(chain)))
+
+    def is_settled(self, visit: Visit, verdict: Verdict) -> bool:
+        """Say whether a verdict stands, whatever the rest of the crawl and the Judge may find."""
+        chain = visit.chain
+        if verdict.verdict == "ok":
+            may_be_stand_in = chain.redirects or self.stand_ins.may_be_in_folder(chain)
+            return not (may_be_stand_in or is_file(visit.url))
+        may_be_reconsidered = chain.response.status in (None, 406) or is_example(chain)
+        return verdict.verdict == "broken" and not may_be_reconsidered
+
+
 class Crawler:
+    """Keeps the frontier: it turns the links of pages into visits, and has each visited."""
+
     def __init__(self, setup: Setup, answers: Answers) -> None:
         self.setup = setup
         self.options = setup.options
@@ -8223,6 +8388,7 @@ class Crawler:
         self.visits = self.crawl.visits
         self.navigator = Navigator(self.scope, answers)
         self.stand_ins = StandIns(self.navigator)
+        self.visitor = Visitor(self.navigator, self.stand_ins)
         self.families = Families(self.scope)
         self.frontier: deque[Visit] = deque()
         self.waiting: dict[str, list[Visit]] = {}  # For the answer with each key.
@@ -8263,10 +8429,15 @@ class Crawler:
         had_problems = self.answers.store and self.answers.store.past_problems()
         self.answers.scheduler.doubt_last_pages(fewest=2 if had_problems else 20)
         self.visit_all()
-        self.read_past_overload()
+        for urls in overloaded_urls(self.crawl, self.navigator):
+            self.answers.scheduler.halve_load(urls)
+            for url in urls:
+                self.answers.retract(Job(url))
+            self.revisit_retracted()
+            self.visit_all()
         for visit in list(self.stand_ins.in_folders(self.visits.values())):
             visit.verdict = verdict_for("soft-404")
-        self.crawl.is_offline = self.is_offline()
+        self.crawl.is_offline = is_offline(self.crawl, self.navigator)
 
     def open_starts(self) -> None:
         """The start URLs decide what is internal, so all are opened before any link is taken."""
@@ -8322,59 +8493,6 @@ class Crawler:
             if not (self.frontier or self.answers.is_busy):
                 return
             self.work(self.visit)
-
-    def read_past_overload(self) -> None:
-        """An overloaded application may give many URLs one error page, with status 200.
-
-        So one URL of each such group is asked again, alone. If its page is then another, all of
-        them are, under half the load.
-        """
-        passing: set[str] = set()  # The fingerprints that have proved to be an error's.
-        for attempt in range(MOST_HALVINGS):
-            follow = functools.partial(self.navigator.follow_test, f"second look {attempt}")
-            urls: list[str] = []
-            for fingerprint, group in self.lookalikes().items():
-                doubted = sorted(group)[:1] if len(group) > 1 and fingerprint not in passing else []
-                for chain in self.navigator.wait_for(doubted, follow).values():
-                    if (page := chain.response.page) and fingerprint not in page.fingerprints:
-                        passing.add(fingerprint)
-                urls += group if fingerprint in passing else ()
-            if not urls:
-                return
-            for window in {self.answers.scheduler.host(url).window for url in urls}:
-                window.size = window.ceiling = max(1, window.size // 2)
-            for url in urls:
-                self.answers.retract(Job(url))
-            self.revisit_retracted()
-            self.visit_all()
-
-    def lookalikes(self) -> dict[str, set[str]]:
-        """Group by fingerprint the application's pages that lead nowhere or speak of an error."""
-        groups = defaultdict(set)
-        for chain in self.crawl.sound_chains():
-            page = chain.response.page
-            if chain.response.ready_made or not (page and page.fingerprints):
-                continue
-            is_ours = is_web(chain.end) and self.scope.is_internal(chain.end)
-            if is_ours and (not page.packed_links or Trait.ERROR in page.traits):
-                groups[min(page.fingerprints)].add(chain.end)
-        return groups
-
-    def is_offline(self) -> bool:
-        """Say whether three or more other hosts were tried, and not one was reached.
-
-        Answers from the cache show nothing either way, so a few of those are asked for anew.
-        """
-        chains = (v.chain for v in self.visits.values() if not self.scope.is_internal(v.chain.end))
-        asked = [chain for chain in chains if chain.response.status or is_trouble(chain.response)]
-        fresh = [chain for chain in asked if not chain.response.cached]
-        hosts = {endpoint_of(chain.end)[0] for chain in fresh}
-        if len(hosts) < 3 or any(chain.response.error not in UNREACHABLE for chain in fresh):
-            return False
-        cached = {site_of(chain.end): chain.end for chain in asked if chain.response.cached}
-        follow = functools.partial(self.navigator.follow_test, "network")
-        tests = self.navigator.wait_for(list(cached.values())[:3], follow).values()
-        return all(chain.response.error in UNREACHABLE for chain in tests)
 
     def record_held_links(self) -> None:
         for links in self.outside_links, *self.families.held.values():
@@ -8476,7 +8594,7 @@ class Crawler:
 
     def open_start(self, visit: Visit) -> None:
         """Make internal the site that a start URL leads to. Its page waits for the other starts."""
-        chain = self.follow(visit)
+        chain = self.visitor.follow(visit)
         verdict = judge(visit.url, chain, self.scope)
         if verdict.verdict != "skipped" and verdict.reason != "login" and is_web(chain.end):
             self.scope.adopt_site(chain.end)
@@ -8492,9 +8610,9 @@ class Crawler:
 
     def visit(self, visit: Visit) -> None:
         """Judge a visit, and go on from its page."""
-        chain = self.follow(visit)
-        verdict, end, page = self.verdict_on(visit, chain), chain.end, chain.response.page
-        if chain.cached and self.must_be_fresh(visit, chain, verdict):
+        chain = self.visitor.follow(visit)
+        verdict, end, page = self.visitor.verdict_on(visit, chain), chain.end, chain.response.page
+        if chain.cached and self.visitor.must_be_fresh(visit, chain, verdict):
             self.answers.invalidate(chain.cached)
             self.frontier.append(visit)
             return
@@ -8503,77 +8621,10 @@ class Crawler:
         if verdict is not OK or not page:
             return
         is_nearer = visit.depth < self.crawl.page_depths.get(end, FAR)
-        if is_nearer and self.wants_links(visit, end, page.kind):
+        if is_nearer and self.visitor.wants_links(visit, end, page.kind):
             self.expand(end, page, visit.depth)
-        if page.refresh and self.needs_anchors(visit, end):  # They may be on the next page.
+        if page.refresh and self.visitor.needs_anchors(visit, end):  # They may be on the next page.
             self.add(page.refresh, visit.depth + 1, Role.ANCHORED)
-
-    def follow(self, visit: Visit) -> Chain:
-        plan = functools.partial(self.plan_hop, visit)
-        return self.navigator.follow(visit.url, plan, once=self.options.no_redirects)
-
-    def plan_hop(self, visit: Visit, url: str, redirects: Sequence[Redirect]) -> Job | str:
-        """The gate that every hop of every link passes. Return its job, or why it is skipped."""
-        scope, is_start = self.scope, Role.START in visit.roles
-        if is_start:
-            reason = scope.skip_reason_after_start(url) if redirects else None
-        else:
-            reason = scope.skip_reason(url, is_link=Role.SITEMAP not in visit.roles)
-        if reason or not is_web(url):
-            return reason or Job(url, self.read_level(visit, url))
-        internal = scope.is_internal(url)
-        # Another site's robots.txt keeps us from reading it, but not from checking our own links.
-        if not self.robots_allow(visit, url) and (internal or Role.FROM_INSIDE not in visit.roles):
-            return "robots"
-        survey = is_start or (internal and self.stand_ins.of_site(url) is not None)
-        read = max(self.read_level(visit, url), READ_PAGE if survey else READ_NOTHING)
-        save = bool(self.setup.mirror) and (is_start or (internal and scope.is_within(url)))
-        by_head = self.options.method == "head"
-        may_peek = (is_opaque_file(url) and (internal or by_head)) or (by_head and not read)
-        peek = may_peek and not save and read <= READ_PAGE
-        words = self.families.leads_on(url, visit.depth)
-        return Job(url, read, "", survey, words, peek, save, is_start)
-
-    def read_level(self, visit: Visit, url: str) -> int:
-        if Role.START in visit.roles or Role.SITEMAP in visit.roles:
-            return READ_SITEMAP
-        is_wanted = self.wants_links(visit, url, "css") or self.needs_anchors(visit, url)
-        return READ_PAGE if is_wanted and not is_trap(url) else READ_NOTHING
-
-    def wants_links(self, visit: Visit, url: str, kind: str | None) -> bool:
-        """Say whether the links at a URL are to be checked, if it has a document of this kind."""
-        roles = visit.roles
-        if kind in SITEMAP_KINDS or Role.START in roles:
-            return Role.START in roles or Role.SITEMAP in roles
-        is_listed = Role.IN_SITEMAP in roles and self.scope.is_within(url)
-        is_sheet = Role.SHEET in roles and kind == "css"
-        is_wanted = self.scope.follows(url, visit.depth) or is_listed or is_sheet
-        return is_wanted and self.robots_allow(visit, url)
-
-    def needs_anchors(self, visit: Visit, url: str) -> bool:
-        return Role.ANCHORED in visit.roles and self.scope.checks_anchors(url)
-
-    def robots_allow(self, visit: Visit, url: str) -> bool:
-        """A start URL is always allowed, but waits to learn the Crawl-delay."""
-        if not self.scope.obeys_robots(url, Role.IN_SITEMAP in visit.roles):
-            return True
-        return self.navigator.robots_for(url).allows(url) or Role.START in visit.roles
-
-    def verdict_on(self, visit: Visit, chain: Chain) -> Verdict:
-        verdict, end = judge(visit.url, chain, self.scope), chain.end
-        if verdict is not OK or not chain.response.is_page:
-            return verdict
-        if is_trap(end) and Role.START not in visit.roles and self.wants_links(visit, end, None):
-            return verdict_for("trap")
-        is_ours = is_web(end) and self.scope.is_internal(end)
-        return self.stand_ins.verdict_on(visit, chain) if is_ours else OK
-
-    def must_be_fresh(self, visit: Visit, chain: Chain, verdict: Verdict) -> bool:
-        """No problem, missing anchor or patch may rest on what only an earlier run was told."""
-        if verdict is not OK:
-            return verdict.verdict != "skipped"
-        minds_moves = self.options.fail_on == "redirect" or format_of(self.options) == "patch"
-        return self.needs_anchors(visit, chain.end) or (minds_moves and bool(moved_to(chain)))
 
     def record(self, visit: Visit, chain: Chain, verdict: Verdict) -> None:
         is_wanted = verdict.verdict == "broken" or self.answers.watcher.wants_sound_links
@@ -8583,17 +8634,10 @@ class Crawler:
         visit.verdict = verdict
 
     def announce(self, visit: Visit) -> None:
-        """Tell the watcher of a verdict, unless the rest of the crawl could still change it."""
-        chain, (verdict, reason) = visit.chain, visit.verdict or ("", None)
-        status = chain.response.status
-        if verdict == "ok":
-            may_be_stand_in = chain.redirects or self.stand_ins.may_be_in_folder(chain)
-            is_open = may_be_stand_in or is_file(visit.url)
-        else:
-            is_open = verdict != "broken" or status in (None, 406) or is_example(chain)
-        if not is_open:
-            url = self.setup.display.link(visit.url)
-            self.answers.watcher.found(url, verdict, label_for(reason, status))
+        if visit.verdict and self.visitor.is_settled(visit, visit.verdict):
+            verdict, reason = visit.verdict
+            label = label_for(reason, visit.chain.response.status)
+            self.answers.watcher.found(self.setup.display.link(visit.url), verdict, label)
 
 
 # == Results =======================================================================================
