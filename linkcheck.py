@@ -220,10 +220,6 @@ def match_end(pattern: re.Pattern[str], text: str, start: int) -> int:
 
 # Every link gets one of four verdicts: ok, broken, unverified (it may be dead or alive) or skipped
 # (it was not requested). A reason says why a link is not ok.
-#
-# A new reason needs a row here and a rule that gives it. That is a Flag if the page alone tells, in
-# `Scope.skip_reason` if the URL does, in `judge` if one answer is enough, and in `Judge.reconsider`
-# if it takes the whole crawl.
 
 VERDICTS = "ok", "broken", "unverified", "skipped"
 
@@ -240,6 +236,11 @@ Unverified = functools.partial(Reason, "unverified")
 Skipped = functools.partial(Reason, "skipped")
 LOOK = "Open it in a browser to see whether it works."
 ASK = "If it lasts, replace or remove the link, or tell whoever runs that site."
+
+# A new reason needs a row here, and a rule that gives it. That is a Flag if the linking page alone
+# tells, in `Scope.skip_reason` if the URL does, an Unreadable if fetching fails, in `judge` if one
+# answer is enough, and in `anchor_reason` for a fragment. If it takes the whole crawl, it goes in
+# `Judge.reconsider`, and `Visitor.is_settled` must keep such links from being printed early.
 REASONS = {
     "status": Broken("Server error", f"It could not show this address. {ASK}"),
     "anchor": Broken("Missing section", "The page lacks the part after #. Link to one it has."),
@@ -697,8 +698,8 @@ ANCHORS = one_of("none", "internal", "all")
 REPORT_TYPE = one_of("errors", "summary", "all")
 WHEN = one_of("always", "error", "change")
 FAIL_LEVELS = "never", "network", "broken", "unverified", "redirect"
-# A new format needs its name here, its function in FORMATS, and its first line in OUR_OUTPUT.
-# `format_of` says which file extension picks it.
+# A new format needs its name here, a function in Reports that FORMATS names, and its first line in
+# OUR_OUTPUT. `format_of` says which file extension picks it.
 FORMAT_NAMES = "lines", "plain", "json", "csv", "junit", "github", "markdown", "html", "patch"
 FORMAT_ALIASES = {"txt": "plain", "xml": "junit", "md": "markdown", "htm": "html", "diff": "patch"}
 NEWLINES = {"dos": "\r\n", "mac": "\r", "unix": "\n", "system": os.linesep}
@@ -1503,8 +1504,8 @@ def stylesheet_links(css: str) -> Links:
 # A page is read in two tiers. One pattern steps over the markup that can hold no link, and takes
 # the plain `<a href>` and the plain id, which between them are nearly all that matters. Wherever it
 # stops, the Scanner finds the end of the tag as the HTML standard does, and html.parser reads its
-# attributes. html.parser is given whole tags only, because it reads 10 MB/s, takes quadratic time
-# over unfinished markup, and differs between versions in where comments and raw text end.
+# attributes. html.parser is given whole tags only, because it is slow, takes quadratic time over
+# unfinished markup, and differs between versions in where comments and raw text end.
 
 LINK_ATTRIBUTES = {
     **dict.fromkeys(("audio", "embed", "frame", "iframe", "input", "track"), ("src",)),
@@ -3221,7 +3222,8 @@ PAGE_HEADERS = "content-type", "refresh", "x-robots-tag", "content-security-poli
 
 # How each kind of document is read. An extractor is given the text in pieces. A new kind needs a
 # row here, and one in FILE_KINDS (by file name) or MEDIA_KINDS (by Content-Type). Its anchors
-# are checked only if `lacks_anchor` knows it.
+# are checked only if `lacks_anchor` knows it. If it is among the MARKDOWN_KINDS, its links lead
+# where GitHub's would, and else where a static host's would.
 EXTRACTORS: dict[str, Callable[[Iterable[str], Body], Links]] = {
     "html": lambda text, body: html_links(text, False, body.wants_texts),
     "xhtml": lambda text, body: html_links(text, True, body.wants_texts),
@@ -3607,7 +3609,7 @@ class Tree:
         return bool(ignored) and not ignored.isdisjoint([link, *folders_above(link)])
 
     def git_would_ignore(self, link: str) -> bool:
-        """The same for a file that is missing, as one that the build makes would be."""
+        """Say whether git would ignore a missing file, as it does those that a build makes."""
         top = self.work_tree(parent_of(link))
         with contextlib.suppress(GitError):
             return bool(top and run_git(top, "check-ignore", "--", file_path(link)))
@@ -6287,13 +6289,13 @@ def look_of(url: str, response: Response) -> Hashable:
     return status if status >= 400 or may_be_notice else None
 
 
-class Controls:
+class OutageWatch:
     """Watches one host's answers, and picks the control to test the host with."""
 
     def __init__(self) -> None:
         self.last: Job | None = None  # None until the host has answered.
         self.pages: list[tuple[Hashable, Job]] = []  # The last three that looked different.
-        self.has_made_pages = False  # They are an application's, which no cache stands in for.
+        self.has_dynamic_pages = False  # Only those show that the application is up.
         self.recent: deque[tuple[Hashable, Job]] = deque(maxlen=8192)  # More than are in flight.
         self.alike = 0  # How many of the latest answers look the same.
         self.doubted: Hashable = None  # The look that a control is being compared with.
@@ -6302,21 +6304,23 @@ class Controls:
     def note(self, job: Job, response: Response) -> bool:
         """Say whether too many answers in a row now look alike."""
         look = look_of(job.url, response)
-        self.last = job
-        if job.is_test or not is_web(job.url):
+        may_be_spent = job.is_start and secret_parameters(job.url)  # A token may work only once.
+        self.last = self.last if may_be_spent and self.last else job
+        if job.is_test or may_be_spent or not is_web(job.url):
             return False
-        if response.is_page and not (response.ready_made and self.has_made_pages):
-            is_alike = self.has_made_pages or response.ready_made
-            others = [page for page in self.pages if page[0] != look and is_alike]
+        if response.is_page and not (response.ready_made and self.has_dynamic_pages):
+            # An application's first page displaces all the ready-made ones.
+            keeps_others = self.has_dynamic_pages or response.ready_made
+            others = [page for page in self.pages if page[0] != look and keeps_others]
             self.pages = [*others[-2:], (look, job)]
-            self.has_made_pages = not response.ready_made
+            self.has_dynamic_pages = not response.ready_made
         if look:
             self.alike = self.alike + 1 if self.recent and self.recent[-1][0] == look else 1
             self.recent.append((look, job))
-        return bool(look) and self.alike >= SUSPICIOUS_STREAK << self.false_alarms[look]
+        return bool(look) and self.alike >= SUSPICIOUS_STREAK * 2 ** self.false_alarms[look]
 
     def pages_unlike(self, look: Hashable) -> list[Job]:
-        """Return the pages that neither have a look nor are where such redirects lead."""
+        """Return the pages that lack this look, and are not the target of its redirects."""
         return [job for its_look, job in self.pages if not look or look not in (its_look, job.url)]
 
     def doubt_latest(self) -> bool:
@@ -6352,7 +6356,7 @@ class Controls:
 # - If not, it waits for a round of retries, in which the host is asked for one URL at a time.
 # - After several failures in a row, and before any is reported, the host is asked for a control.
 #   If that fails too, the host is down or is limiting our rate. It is then left alone for growing
-#   pauses, and the URLs are pardoned.
+#   pauses, and the URLs are pardoned: their count of tries starts again.
 
 FIRST_WINDOW = 8  # Also the widest, for a host that is not the user's.
 WINDOW_FOR_APPLICATIONS = 16
@@ -6363,7 +6367,7 @@ FIRST_BACKOFF = 0.5  # Seconds before a round. It doubles with each try.
 REFUSALS = 403, 429, 503  # What rate limiters usually answer.
 SHORTEST_GAP = 0.02
 LONGEST_GAP = 4.0
-LONGEST_PAUSE = 60.0  # The longest Retry-After or Crawl-delay that is obeyed.
+LONGEST_PAUSE = 60.0  # A longer Crawl-delay is cut to this; a longer Retry-After ends the wait.
 PATIENCE = 30.0  # Seconds for which we wait for a host that has answered before,
 FIRST_PATIENCE = 12.0  # and for one that has only refused.
 MOST_SILENCES = 8  # Time-outs from a host that has never answered.
@@ -6374,9 +6378,10 @@ SHORT_BATCH_SECONDS = 0.04  # or this long while its window waits for their answ
 LARGEST_BATCH = 64
 
 
-def kind_of(url: str) -> tuple[str, str, bool]:
+def url_class(url: str) -> tuple[str, str, bool]:
     """URLs with the same top folder and extension, and a query or none, are served alike."""
-    return "".join(directory_of(url).split("/")[3:4]), ending_of(url), "?" in url
+    top_folder = path_of(directory_of(url))[1:].partition("/")[0]
+    return top_folder, ending_of(url), "?" in url
 
 
 class Window:
@@ -6386,7 +6391,7 @@ class Window:
         self.first = self.size = size
         self.may_widen = False  # Beyond its first size.
         self.ceiling = sys.maxsize  # Above it, the host has been seen to suffer.
-        self.credit = 0.0  # Up for ready-made answers, and far down for any other 200.
+        self.static_score = 0.0  # From 1 it looks like a file server, below 0 like an application.
         self.average = 0.0  # Of the recent latencies of pages.
         self.usual = 0.0  # That average when we were not loading the host.
         self.answers = 0
@@ -6395,13 +6400,14 @@ class Window:
         self.unserved: set[Batch] = set()  # Batches that stalled on a new connection.
         self.steady = 0  # Answers since the size last changed.
         self.narrowed_at = 0.0
-        self.narrowed_to = sys.maxsize
+        self.ceiling_if_cured = sys.maxsize
 
     @property
     def widest(self) -> int:
         if not self.may_widen or self.usual < NEARBY:
             return min(self.first, self.ceiling)
-        return min(WINDOW_FOR_FILES if self.credit >= 2 else WINDOW_FOR_APPLICATIONS, self.ceiling)
+        serves_files = self.static_score >= 2
+        return min(WINDOW_FOR_FILES if serves_files else WINDOW_FOR_APPLICATIONS, self.ceiling)
 
     @property
     def longest_wait(self) -> float:
@@ -6419,27 +6425,27 @@ class Window:
             if self.size <= 2 or self.pages <= 1 or self.average < self.usual:
                 self.usual = self.average
         if response.ready_made:  # Pictures say little about how the pages are served.
-            self.credit = min(16, self.credit + (1 if response.is_page else 0.1))
+            self.static_score = min(16, self.static_score + (1 if response.is_page else 0.1))
         elif response.status == 200:
-            self.credit -= 16
+            self.static_score -= 16
         size = self.size
         if latency < 2 * self.usual + 0.02:
-            size += size if self.credit >= 1 and not self.narrowed_at else 1
+            size += size if self.static_score >= 1 and not self.narrowed_at else 1
         size = min(size, self.widest, max(self.first, self.connections + MOST_OPENING))
         self.steady = self.steady + 1 if size == self.size else 0
         self.size = size
 
     def narrow(self, batch: Batch) -> None:
         if batch.started > self.narrowed_at:  # Requests that were out together count as one.
-            was_chance = self.steady > 4 * self.size  # The host has long borne this size.
+            is_fluke = self.steady > 4 * self.size  # The host has long borne this size.
             self.size = max(1, self.size // 2)
-            self.narrowed_to = sys.maxsize if was_chance else self.size
+            self.ceiling_if_cured = sys.maxsize if is_fluke else self.size
             self.narrowed_at = time.monotonic()
             self.steady = 0
 
     def note_cure(self) -> None:
         """A URL that failed now works, so stay at the size to which its failure narrowed us."""
-        self.ceiling = min(self.ceiling, self.narrowed_to)
+        self.ceiling = min(self.ceiling, self.ceiling_if_cured)
 
     def note_waiting(self, batch: Batch, timing: Timing) -> None:
         if timing.latency < self.longest_wait:
@@ -6456,17 +6462,17 @@ class Window:
 class Attempt:
     """A job, and how it has fared so far."""
 
-    __slots__ = "added", "copies", "failure", "is_confirmed", "job", "kind", "pardons", "tries"
+    __slots__ = "added", "copies", "failed_alone", "failure", "job", "pardons", "tries", "url_class"
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.kind = kind_of(job.url)
+        self.url_class = url_class(job.url)
         self.added = time.monotonic()
         self.copies = 1  # Queued or in flight. There are none once it is finished.
         self.failure = Response()  # The latest.
         self.tries = 0  # Failures that count against --retries.
         self.pardons = 0
-        self.is_confirmed = False  # It has failed without our own load beside it.
+        self.failed_alone = False  # Without our own load beside it.
 
     @property
     def may_be_pardoned(self) -> bool:
@@ -6488,27 +6494,27 @@ class Host:
         self.finished = finished  # Shared by all hosts. None retracts an earlier answer.
         self.is_internal = False
         self.window = Window(options.per_host or FIRST_WINDOW)
-        self.controls = Controls()
+        self.watch = OutageWatch()
         self.delay = options.delay
         self.gap = 0.0  # What its refusals have taught us.
         self.due = 0.0  # No request starts before then.
         self.batch_size = 1
-        self.came_ready_made: dict[Hashable, bool] = {}  # By kind of URL, when last served.
+        self.came_ready_made: dict[Hashable, bool] = {}  # By class of URL, when last served.
         self.queue: deque[Attempt] = deque()
         self.failed: deque[Attempt] = deque()
         self.round: deque[Attempt] | None = None  # The retries yet to go out, during a round.
-        self.is_round_curing = False
+        self.round_has_cured = False  # If so, the other failures get one more round.
         self.in_flight: dict[Batch, dict[str, Attempt]] = {}
         self.alone: Batch | None = None  # The batch in flight, if no other has been out beside it.
         self.last_start = 0.0
         self.streak: list[Attempt] = []  # The failures since the host last served a page.
         self.last_failure = Response()
-        self.tests_due = 0  # Nothing else goes out until the host has passed them.
+        self.controls_due = 0  # Nothing else goes out until the host has passed so many.
         self.down_since: float | None = None
 
     @property
     def has_answered(self) -> bool:
-        return self.controls.last is not None
+        return self.watch.last is not None
 
     @property
     def silences(self) -> int:
@@ -6518,7 +6524,7 @@ class Host:
 
     @property
     def awaits_control(self) -> bool:
-        return bool(self.tests_due or (self.controls.doubted and not self.down_since))
+        return bool(self.controls_due or (self.watch.doubted and not self.down_since))
 
     def wait(self, seconds: float) -> None:
         self.due = max(self.due, time.monotonic() + seconds)
@@ -6533,39 +6539,42 @@ class Host:
     def add(self, job: Job) -> None:
         self.queue.append(Attempt(job))
         if self.down_since:
-            self.tests_due = 1
+            self.controls_due = 1
         elif self.silences >= MOST_SILENCES and not self.in_flight:  # It was given up.
             self.streak.clear()
 
     @property
     def wants_turn(self) -> bool:
         flying = len(self.in_flight)
-        if self.tests_due:
+        if self.controls_due:
             return not flying
         if self.round is not None:
             # Retry singly, or up to 4 at once if that cures nothing or the host never answered.
-            is_futile = len(self.failed) >= 3 and not self.is_round_curing
+            is_futile = len(self.failed) >= 3 and not self.round_has_cured
             most = min(4, self.window.widest) if is_futile or not self.has_answered else 1
             return bool(self.round) and flying < most
         if not self.queue or flying >= self.window.size or self.would_crowd_application():
             return False
         if self.has_answered or not flying or self.queue[0].copies > 1:
             return True
-        # The host has yet to answer. Half the window is kept for the second tries of `double`.
-        return flying < FIRST_WINDOW // 2 and self.silences + flying < MOST_SILENCES - 1
+        # The host has yet to answer. Half the window is kept for the second tries of `send_copy`.
+        half = min(self.window.size, FIRST_WINDOW) // 2
+        return flying < half and self.silences + flying < MOST_SILENCES - 1
 
     def would_crowd_application(self) -> bool:
-        """Files may have widened the window, but URLs of other kinds may be an application's."""
+        """Files may have widened the window, but URLs of other classes may be an application's."""
         if len(self.in_flight) < WINDOW_FOR_APPLICATIONS or not self.window.may_widen:
             return False
         upcoming = itertools.islice(self.queue, self.batch_size)
-        if all(self.came_ready_made.get(attempt.kind) for attempt in upcoming):
+        if self.are_files(upcoming):
             return False
-        kinds = ([attempt.kind for attempt in batch.values()] for batch in self.in_flight.values())
-        unproven = sum(not all(map(self.came_ready_made.get, each)) for each in kinds)
+        unproven = sum(not self.are_files(batch.values()) for batch in self.in_flight.values())
         return unproven >= WINDOW_FOR_APPLICATIONS
 
-    def take_batch(self) -> Batch:
+    def are_files(self, attempts: Iterable[Attempt]) -> bool:
+        return all(self.came_ready_made.get(attempt.url_class) for attempt in attempts)
+
+    def start_batch(self) -> Batch:
         pause = max(self.gap, self.delay[1] and random.SystemRandom().uniform(*self.delay))
         self.wait(pause)
         attempts = self.next_attempts(in_bulk=not (pause or self.streak))
@@ -6576,12 +6585,12 @@ class Host:
         return batch
 
     def next_attempts(self, in_bulk: bool) -> list[Attempt]:
-        if self.tests_due:
+        if self.controls_due:
             # A rate limiter may let the control page through, so test it with a real job.
             jobs = self.queue or self.round or self.failed
             is_refusing = self.down_since and asks_to_wait(self.last_failure)
             by_job = jobs and (is_refusing or not self.has_answered)
-            return [jobs.popleft() if by_job else Attempt(self.controls.job())]
+            return [jobs.popleft() if by_job else Attempt(self.watch.job())]
         if self.round:
             return [self.round.popleft()]
         if not self.has_answered:
@@ -6593,7 +6602,7 @@ class Host:
         count = min(self.batch_size, 1 + len(self.queue) // (self.window.size + 1))
         return [self.queue.popleft() for _ in range(count if in_bulk else 1)]
 
-    def double(self, batch: Batch) -> None:
+    def send_copy(self, batch: Batch) -> None:
         """Give a host that has yet to answer its second try early, so that silence costs less."""
         for attempt in self.in_flight[batch].values():
             # Never duplicate a form or a token: it may work once, and the refusal may come first.
@@ -6604,12 +6613,12 @@ class Host:
                 self.queue.appendleft(attempt)
 
     def doubt_latest(self) -> None:
-        if self.controls.doubt_latest():  # Other requests go on meanwhile.
-            self.queue.appendleft(Attempt(self.controls.job()))
+        if self.watch.doubt_latest():  # Other requests go on meanwhile.
+            self.queue.appendleft(Attempt(self.watch.job()))
 
     # What comes back
 
-    def take(self, batch: Batch, key: str, response: Response | None) -> None:
+    def receive(self, batch: Batch, key: str, response: Response | None) -> None:
         attempt = self.in_flight[batch].pop(key)
         job = attempt.job
         if not attempt.copies:  # Its other copy has been answered.
@@ -6617,12 +6626,12 @@ class Host:
         if not response:
             self.queue.appendleft(attempt)
         elif job.purpose == "control":
-            self.take_control(batch, job, response)
+            self.receive_control(batch, job, response)
         elif job.peek and needs_whole(job, response, self.options):
             attempt.job = job._replace(peek=False)
             self.queue.appendleft(attempt)
         elif self.is_failure(job, response) and not job.form:
-            self.take_failure(batch, attempt, response)
+            self.receive_failure(batch, attempt, response)
         else:
             self.finish(attempt, response)
             if response.status:
@@ -6634,7 +6643,7 @@ class Host:
             return False
         if response.error:
             return response.transient or (response.error == "connect" and self.has_answered)
-        is_outage = bool(self.down_since) and self.controls.shows_outage(job, response)
+        is_outage = bool(self.down_since) and self.watch.shows_outage(job, response)
         return is_outage or response.retryable or (response.status == 403 and self.is_internal)
 
     def finish(self, attempt: Attempt, response: Response) -> None:
@@ -6647,29 +6656,30 @@ class Host:
     def learn_from(self, batch: Batch, attempt: Attempt, response: Response) -> None:
         self.window.note_answer(response)
         if response.status == 200:
-            self.came_ready_made[attempt.kind] = response.ready_made
+            self.came_ready_made[attempt.url_class] = response.ready_made
         else:  # A file server's 404s and redirects have no validators, so they do not tell.
-            self.came_ready_made.setdefault(attempt.kind, True)
+            self.came_ready_made.setdefault(attempt.url_class, True)
         if attempt in self.streak:  # It failed, then worked after a wait: lengthen the gap.
             self.gap = min(1.4 * self.gap, LONGEST_GAP)
         else:
             self.gap = 0.94 * self.gap if self.gap > SHORTEST_GAP / 2 else 0.0
         if attempt.tries and self.has_answered:
             self.window.note_cure()
-            self.is_round_curing = self.round is not None
+            self.round_has_cured = self.round is not None
         # Pictures may be served while the application is down, and so may earlier requests.
-        is_telling = response.is_page or not self.controls.pages
+        is_telling = response.is_page or not self.watch.pages
         is_recent = batch.started > self.window.narrowed_at or not self.has_answered
         if is_recent and (is_telling or asks_to_wait(self.last_failure)):
             self.resume()
-        if self.controls.note(attempt.job, response):
+        if self.watch.note(attempt.job, response):
             self.doubt_latest()
 
-    def take_failure(self, batch: Batch, attempt: Attempt, response: Response) -> None:
+    def receive_failure(self, batch: Batch, attempt: Attempt, response: Response) -> None:
+        """Narrow the window, choose when to retry, and suspect the host if failures pile up."""
         self.last_failure = attempt.failure = response
         self.streak.append(attempt)
         attempt.tries += 1
-        attempt.is_confirmed |= batch is self.alone or self.round is not None
+        attempt.failed_alone |= batch is self.alone or self.round is not None
         if batch is self.alone and self.window.size == 1:
             self.window.size = min(self.window.first, self.window.ceiling)  # Load is not the cause.
         elif self.round is None and not self.silences:
@@ -6684,35 +6694,36 @@ class Host:
             self.queue.appendleft(attempt)
         else:
             self.failed.append(attempt)
-        is_long = len(self.streak) >= SUSPICIOUS_STREAK << min(self.controls.false_alarms[None], 3)
+        is_long = len(self.streak) >= SUSPICIOUS_STREAK * 2 ** min(self.watch.false_alarms[None], 3)
         if self.down_since or (is_long and self.round is None and asks_to_wait(response)):
             self.back_off()
         elif is_long and self.has_answered:
-            self.tests_due = 1
+            self.controls_due = 1
 
-    def take_control(self, batch: Batch, job: Job, response: Response) -> None:
-        controls = self.controls
-        is_outage, is_failure = controls.shows_outage(job, response), self.is_failure(job, response)
+    def receive_control(self, batch: Batch, job: Job, response: Response) -> None:
+        watch = self.watch
+        is_outage, is_failure = watch.shows_outage(job, response), self.is_failure(job, response)
         if is_outage:
-            self.finished += [(doubted, None) for doubted in controls.retract()]
+            self.finished += [(doubted, None) for doubted in watch.retract()]
         if is_outage or (is_failure and batch is self.alone):
             self.last_failure = response
             self.wait(min(response.retry_after, LONGEST_PAUSE))
-            controls.take_turns()
+            watch.take_turns()
             self.back_off()
         elif is_failure:
-            self.tests_due = 1  # Our own load may have caused that, so ask again alone.
-        elif self.tests_due > 1:
-            self.tests_due -= 1
+            self.controls_due = 1  # Our own load may have caused that, so ask again alone.
+        elif self.controls_due > 1:
+            self.controls_due -= 1
         else:
-            controls.false_alarms[controls.doubted] += not self.down_since
-            controls.doubted = None
+            if not self.down_since:  # The host was up all along.
+                watch.false_alarms[watch.doubted] += 1
+            watch.doubted = None
             self.resume()
 
     # When the host is at fault
 
     def back_off(self) -> None:
-        """Reset the failed URLs' tries; wait as long as the host has been down, or give it up."""
+        """Pardon the failed URLs. Then pause, twice as long each time, or give the host up."""
         now = time.monotonic()
         self.down_since = self.down_since or now
         self.window.ceiling = min(self.window.ceiling, self.window.first)
@@ -6725,15 +6736,15 @@ class Host:
             self.give_up()
         else:
             self.wait(min(max(now - self.down_since, FIRST_BACKOFF / 8), LONGEST_GAP))
-            self.tests_due = 1
+            self.controls_due = 1
 
     def resume(self) -> None:
         if self.down_since:
-            self.controls.doubted = None
+            self.watch.doubted = None
             self.widen_gap()
         self.streak.clear()
         self.down_since = None
-        self.tests_due = 0
+        self.controls_due = 0
 
     def widen_gap(self) -> None:
         """Failures that waiting has cured may come from a rate limiter, whatever their status."""
@@ -6748,7 +6759,7 @@ class Host:
         return Response(error="rate-limit" if is_limited else "host-down")
 
     def give_up(self) -> None:
-        self.tests_due = 0
+        self.controls_due = 0
         for attempts in self.queue, self.failed, self.round or deque():
             for attempt in drained(attempts):
                 self.finish(attempt, self.blame_host(attempt)._replace(abandoned=True))
@@ -6758,12 +6769,12 @@ class Host:
     def settle(self) -> None:
         """With nothing in flight, decide what becomes of the jobs that are left."""
         if not (self.has_answered or self.queue or self.round or self.failed):
-            self.tests_due = 0  # There is nothing to test the host with.
-        if self.in_flight or self.tests_due or self.round:
+            self.controls_due = 0  # There is nothing to test the host with.
+        if self.in_flight or self.controls_due or self.round:
             return
         self.round = None
         if self.awaits_control and not self.queue:  # It failed under our load, so it is still owed.
-            self.tests_due = 1
+            self.controls_due = 1
             return
         if self.silences >= MOST_SILENCES:
             self.end_silence()
@@ -6780,10 +6791,10 @@ class Host:
 
     def judge_failed(self) -> None:
         """Finish the attempts that are out of tries, once a control has shown the host to be up."""
-        spent = [] if self.is_round_curing else list(filter(self.is_out_of_tries, self.failed))
+        spent = [] if self.round_has_cured else list(filter(self.is_out_of_tries, self.failed))
         if spent and self.streak and self.has_answered:
             # A rate limiter may let one control through by chance, but not two.
-            self.tests_due = 2 if self.last_failure.status in REFUSALS else 1
+            self.controls_due = 2 if self.last_failure.status in REFUSALS else 1
             return
         for attempt in spent:
             is_limited = attempt.pardons and self.gap and attempt.failure.status in REFUSALS
@@ -6796,12 +6807,12 @@ class Host:
         if self.round:
             tries = max(attempt.tries for attempt in self.round)
             self.wait(FIRST_BACKOFF * 2 ** min(tries - 1, 3))
-        if self.is_round_curing and self.last_failure.status in REFUSALS:  # The next may cure more.
+        if self.round_has_cured and self.last_failure.status in REFUSALS:  # The next may cure more.
             self.widen_gap()
-        self.is_round_curing = False
+        self.round_has_cured = False
 
     def is_out_of_tries(self, attempt: Attempt) -> bool:
-        is_confirmed = attempt.is_confirmed or not self.has_answered
+        is_confirmed = attempt.failed_alone or not self.has_answered
         return is_confirmed and attempt.tries > self.options.retries
 
 
@@ -6840,7 +6851,11 @@ class Scheduler:
         That is looked for where an application made the pages, and gave at least `fewest`.
         """
         for host in self.hosts.values():
-            if host.is_internal and host.window.credit < 0 and len(host.controls.recent) >= fewest:
+            if (
+                host.is_internal
+                and host.window.static_score < 0
+                and len(host.watch.recent) >= fewest
+            ):
                 host.doubt_latest()
                 self.turns[host] = None
 
@@ -6849,10 +6864,10 @@ class Scheduler:
         for window in {self.host(url).window for url in urls}:
             window.size = window.ceiling = max(1, window.size // 2)
 
-    def stalled_batches(self) -> set[Batch]:
+    def check_stalls(self) -> set[Batch]:
         """Return the batches that have been out for far longer than their hosts usually take.
 
-        Where a host has yet to answer at all, its requests are doubled instead.
+        Where a host has yet to answer at all, its requests get their second copies instead.
         """
         stalled = set()
         for batch, host in self.in_flight.items():
@@ -6860,7 +6875,7 @@ class Scheduler:
             if host.has_answered and age > host.window.longest_wait:
                 stalled.add(batch)
             elif not host.has_answered and 0 < host.options.timeout / 5 < age:
-                host.double(batch)
+                host.send_copy(batch)
                 self.turns[host] = None
         return stalled
 
@@ -6873,15 +6888,15 @@ class Scheduler:
             if host.wants_turn and host.due > time.monotonic():
                 self.timers[host] = host.due
             elif host.wants_turn:
-                batch = host.take_batch()
+                batch = host.start_batch()
                 self.in_flight[batch] = host
                 self.turns[host] = None
                 yield batch
 
-    def take(self, batch: Batch, progress: Progress) -> None:
+    def receive(self, batch: Batch, progress: Progress) -> None:
         host = self.in_flight[batch]
         for key, response in progress.answers:
-            host.take(batch, key, response)
+            host.receive(batch, key, response)
         if progress.waiting and not host.options.per_host:
             host.window.note_waiting(batch, progress.waiting)
         if progress.exhausted and self.capacity == 1:
@@ -7051,7 +7066,7 @@ class Store:
             self.commit()
 
     def asked_as(self, job: Job) -> str:
-        """The cookies that the user gave say who is asking, however the site has renewed them."""
+        """Digest who asks for a job, going by the user's own cookies and not by renewed ones."""
         cookie = self.setup.access.cookies.header_for(job.url)
         return self.describe_asking(origin_of(job.url), cookie)
 
@@ -7209,7 +7224,7 @@ class Prefixes:
             host, _, path = re.sub(r"(?i)^https?://", "", prefix).partition("/")
             path = comparable(path_of(resolve(f"http://host/{path}"))).removesuffix("/")
             is_no_host = not host or host.startswith(".") or os.path.exists(prefix)
-            # A prefix that has a query may end anywhere in it.
+            # /a covers /a/b but not /ab, whereas /a?x=1 covers /a?x=12 too.
             starts = (path,) if "?" in path else (path + "/", path + "?")
             self.paths[host if is_no_host else parse_host_name(host, option)] += starts
 
@@ -7438,7 +7453,7 @@ class Answers:
         if isinstance(recalled, Response):
             self.responses[key] = recalled
             if not recalled.cached:  # The host was answering when this run began.
-                self.scheduler.host(job.url).controls.note(job, recalled)
+                self.scheduler.host(job.url).watch.note(job, recalled)
             return recalled
         self.pending.add(key)
         if internal or job.read:
@@ -7468,12 +7483,12 @@ class Answers:
         for batch, progress in self.workers.collect(timeout):
             for key, response in progress.answers if self.options.verbose > 1 else ():
                 self.log_request(batch.jobs[key], response)
-            scheduler.take(batch, progress)
+            scheduler.receive(batch, progress)
         for job, answer in drained(scheduler.finished):
             if answer:
                 self.file(job, answer)
             else:
-                self.retract(job)
+                self.retract(job.url, job.key)
         self.tick()
 
     def log_request(self, job: Job, response: Response | None) -> None:
@@ -7487,11 +7502,11 @@ class Answers:
         self.pending_pages.discard(job.key)
         self.arrived.append(job.key)
 
-    def retract(self, job: Job) -> None:
-        self.invalidate([job.key])
-        self.retracted.add(job.url)
+    def retract(self, url: str, key: str) -> None:
+        self.invalidate([key])
+        self.retracted.add(url)
         if self.store:
-            self.store.forget(job.key)
+            self.store.forget(key)
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -7501,7 +7516,7 @@ class Answers:
             raise Stopped(f"stopped after {self.options.max_time:g} seconds, the --max-time")
         if now - self.last_tick > TICK:
             self.last_tick = now
-            stalled, batches = self.scheduler.stalled_batches(), self.scheduler.in_flight.items()
+            stalled, batches = self.scheduler.check_stalls(), self.scheduler.in_flight.items()
             crowded = {b.origin for b, host in batches if b in stalled or host.window.unserved}
             self.workers.unblock(stalled, crowded)
             if self.store:
@@ -7522,6 +7537,7 @@ class Chain(NamedTuple):
     cached: Sequence[str] = ()  # The keys of the hops that only an earlier run has asked.
     fragment: str | None = None  # A Location's own, which replaces the link's.
     cookies: Sequence[Cookie] = ()  # Those that were set on the way.
+    key: str = ""  # Of the last job that was answered.
 
     def has_trait(self, trait: str) -> bool:
         return bool(self.response.page and trait in self.response.page.traits)
@@ -7574,7 +7590,8 @@ class Navigator:
             fragment = own_fragment if mark else fragment
             if is_redirect and answer.status:
                 redirects.append(Redirect(answer.status, url))
-        return Chain(url, answer, redirects or (), cached or (), fragment, cookies or ())
+        key = keys[-1] if keys else ""
+        return Chain(url, answer, redirects or (), cached or (), fragment, cookies or (), key)
 
     def wait_for(self, urls: Iterable[str], follow: Callable[[str], Chain]) -> dict[str, Chain]:
         """Follow some URLs side by side, and return when they have all come to their ends."""
@@ -7885,6 +7902,7 @@ def is_member(url: str, depth: int) -> bool:
 
 
 def leads_on(url: str, depth: int, scope: Scope) -> bool:
+    """Say whether a URL is a member whose page will be read, and so may lead to more members."""
     return is_member(url, depth) and scope.follows(url, depth)
 
 
@@ -8237,8 +8255,8 @@ class Crawl:
 # Some answers look sound or dead one by one, and otherwise only when the whole crawl is in view.
 
 
-def overloaded_urls(crawl: Crawl, navigator: Navigator) -> Iterator[list[str]]:
-    """Yield URLs to ask again under less load, for as long as the crawl still has any.
+def overloaded_chains(crawl: Crawl, navigator: Navigator) -> Iterator[list[Chain]]:
+    """Yield chains to ask again under less load, for as long as the crawl still has any.
 
     An overloaded application may give many URLs one error page, with status 200, and serve the
     scheduler's control all the same. So one URL of each such group is asked again, alone. If its
@@ -8247,28 +8265,29 @@ def overloaded_urls(crawl: Crawl, navigator: Navigator) -> Iterator[list[str]]:
     errors: set[str] = set()  # By fingerprint.
     for attempt in range(MOST_HALVINGS):
         follow = functools.partial(navigator.follow_test, f"second look {attempt}")
-        urls: list[str] = []
+        overloaded: list[Chain] = []
         for fingerprint, group in lookalikes(crawl).items():
-            doubted = [min(group)] if len(group) > 1 and fingerprint not in errors else []
+            urls = {chain.end for chain in group}
+            doubted = [min(urls)] if len(urls) > 1 and fingerprint not in errors else []
             for chain in navigator.wait_for(doubted, follow).values():
                 if (page := chain.response.page) and fingerprint not in page.fingerprints:
                     errors.add(fingerprint)
-            urls += group if fingerprint in errors else ()
-        if not urls:
+            overloaded += group if fingerprint in errors else ()
+        if not overloaded:
             return
-        yield urls
+        yield overloaded
 
 
-def lookalikes(crawl: Crawl) -> dict[str, set[str]]:
+def lookalikes(crawl: Crawl) -> dict[str, list[Chain]]:
     """Group by fingerprint the application's pages that lead nowhere or speak of an error."""
-    groups = defaultdict(set)
+    groups = defaultdict(list)
     for chain in crawl.sound_chains():
         page = chain.response.page
         if chain.response.ready_made or not (page and page.fingerprints):
             continue
         is_ours = is_web(chain.end) and crawl.scope.is_internal(chain.end)
         if is_ours and (not page.packed_links or Trait.ERROR in page.traits):
-            groups[min(page.fingerprints)].add(chain.end)
+            groups[min(page.fingerprints)].append(chain)
     return groups
 
 
@@ -8322,8 +8341,8 @@ class Visitor:
         by_head = self.options.method == "head"
         may_peek = (is_opaque_file(url) and (internal or by_head)) or (by_head and not read)
         peek = may_peek and not save and read <= READ_PAGE
-        words = leads_on(url, visit.depth, scope)
-        return Job(url, read, "", survey, words, peek, save, is_start)
+        wants_words = leads_on(url, visit.depth, scope)
+        return Job(url, read, "", survey, wants_words, peek, save, is_start)
 
     def read_level(self, visit: Visit, url: str) -> int:
         if Role.START in visit.roles or Role.SITEMAP in visit.roles:
@@ -8372,6 +8391,7 @@ class Visitor:
         if verdict.verdict == "ok":
             may_be_stand_in = chain.redirects or self.stand_ins.may_be_in_folder(chain)
             return not (may_be_stand_in or is_file(visit.url))
+        # These are the cases that `Judge.reconsider` may make offline, script or example.
         may_be_reconsidered = chain.response.status in (None, 406) or is_example(chain)
         return verdict.verdict == "broken" and not may_be_reconsidered
 
@@ -8394,7 +8414,7 @@ class Crawler:
         self.waiting: dict[str, list[Visit]] = {}  # For the answer with each key.
         self.too_deep: dict[Visit, None] = {}  # They wait until no shorter route can turn up.
         self.unannounced: deque[tuple[float, Visit]] = deque()
-        self.outside_links: dict[str, int] = {}  # As `crawl.links`, until the end, for other sites.
+        self.outside_links: dict[str, int] = {}  # On other sites' pages. They join `crawl.links`.
 
     # The phases
 
@@ -8425,14 +8445,14 @@ class Crawler:
         if self.options.sitemap:
             self.find_sitemaps()
         self.visit_all()
-        # A small site is spared one more request, unless it could wrongly be called fixed.
+        # A small site is spared the last control, unless an outage could make problems look fixed.
         had_problems = self.answers.store and self.answers.store.past_problems()
         self.answers.scheduler.doubt_last_pages(fewest=2 if had_problems else 20)
         self.visit_all()
-        for urls in overloaded_urls(self.crawl, self.navigator):
-            self.answers.scheduler.halve_load(urls)
-            for url in urls:
-                self.answers.retract(Job(url))
+        for chains in overloaded_chains(self.crawl, self.navigator):
+            self.answers.scheduler.halve_load(chain.end for chain in chains)
+            for chain in chains:
+                self.answers.retract(chain.end, chain.key)
             self.revisit_retracted()
             self.visit_all()
         for visit in list(self.stand_ins.in_folders(self.visits.values())):
@@ -8457,7 +8477,7 @@ class Crawler:
         while self.frontier or not self.answers.pending.isdisjoint(self.waiting):
             self.work(self.open_start)
         self.waiting.clear()
-        self.frontier += self.visits.values()
+        self.frontier += self.visits.values()  # The starts again, this time for their links.
         for link in files:
             self.add(link, 0, Role.START if link in chosen else Role.FROM_INSIDE)
 
@@ -8511,8 +8531,8 @@ class Crawler:
         """Advance some visits, make the requests that are due, and take the answers."""
         answers = self.answers
         self.advance(step)
-        has_work = self.frontier or (self.families.unweighed and not answers.pending_pages)
-        answers.exchange(may_wait=answers.is_busy and not has_work)
+        is_round_due = self.families.unweighed and not answers.pending_pages
+        answers.exchange(may_wait=answers.is_busy and not (self.frontier or is_round_due))
         for key in drained(answers.arrived):
             self.frontier += self.waiting.get(key, ())
             # If the body is yet to be read, that may fail, and then these visits must hear of it.

@@ -2662,6 +2662,13 @@ def test_an_accepted_hosts_overload_is_read_past_too(site, other):
     assert broken(crawl(site / "/", accepted_hosts=other.host)) == [other / "/gone"]
 
 
+def test_an_overload_behind_a_redirect_that_sets_a_cookie_is_read_past_too(site):
+    site["/"], busy = links("/to-a", "/to-b"), "Could not connect to the database"
+    site["/to-a"], site["/to-b"] = (redirect(to, 302, ["Set-Cookie: a=1"]) for to in ("/a", "/b"))
+    site["/a"], site["/b"] = in_turn(busy, links("/")), in_turn(busy, links("/gone"))
+    assert broken(crawl(site / "/")) == [site / "/gone"]
+
+
 def test_pages_that_an_overloaded_application_answered_with_200_are_read_again(site):
     asked = Counter()
 
@@ -2703,7 +2710,7 @@ def simulate(monkeypatch, urls, server, internal=False, **options):
     for url in urls:
         scheduler.add(linkcheck.Job(url), internal)
     while len(scheduler.finished) < len(urls):
-        scheduler.stalled_batches()
+        scheduler.check_stalls()
         for batch in scheduler.due_batches():
             ((key, job),) = batch.jobs.items()
             starts.append((clock.now - Clock.now, job.url))
@@ -2716,7 +2723,7 @@ def simulate(monkeypatch, urls, server, internal=False, **options):
         clock.now = max(clock.now, min(dues)) + 1e-6
         while out and out[0][0] <= clock.now:
             *_, batch, answers = out.pop(0)
-            scheduler.take(batch, linkcheck.Progress(0, answers, True))
+            scheduler.receive(batch, linkcheck.Progress(0, answers, True))
     return {job.url: r.status or r.error for job, r in scheduler.finished}, starts
 
 
@@ -2850,12 +2857,12 @@ def page_titled(title):
 
 
 def test_an_outage_retracts_all_that_full_batches_can_have_in_flight():
-    controls, count = linkcheck.Controls(), linkcheck.WINDOW_FOR_FILES * linkcheck.LARGEST_BATCH
-    controls.note(linkcheck.Job("http://a.test/"), page_titled("home"))
+    watch, count = linkcheck.OutageWatch(), linkcheck.WINDOW_FOR_FILES * linkcheck.LARGEST_BATCH
+    watch.note(linkcheck.Job("http://a.test/"), page_titled("home"))
     for url in numbered(count):
-        controls.note(linkcheck.Job(url), linkcheck.Response(404))
-    assert controls.doubt_latest()
-    assert [job.url for job in controls.retract()] == numbered(count)
+        watch.note(linkcheck.Job(url), linkcheck.Response(404))
+    assert watch.doubt_latest()
+    assert [job.url for job in watch.retract()] == numbered(count)
 
 
 MOODS = [
@@ -2881,7 +2888,7 @@ def moody_server(pick):
 
 
 def send_due_batches(scheduler, server, clock, out):
-    scheduler.stalled_batches()
+    scheduler.check_stalls()
     for batch in scheduler.due_batches():
         answers, end, is_cut_short = [], clock.now, False
         for key, job in batch.jobs.items():
@@ -2909,7 +2916,7 @@ def test_whatever_a_host_does_each_job_ends_with_its_own_answer(monkeypatch, fir
             clock.now = max(clock.now, min(dues)) + 1e-6
             while out and out[0][0] <= clock.now:
                 _, batch, answers = out.pop(0)
-                scheduler.take(batch, linkcheck.Progress(0, answers, True))
+                scheduler.receive(batch, linkcheck.Progress(0, answers, True))
             for job, response in linkcheck.drained(scheduler.finished):
                 assert not response or response.detail in ("", job.url)
                 pending.discard(job.url)
@@ -2917,13 +2924,13 @@ def test_whatever_a_host_does_each_job_ends_with_its_own_answer(monkeypatch, fir
 
 def test_two_controls_in_one_batch_take_no_other_jobs_answer():
     host, urls = linkcheck.Host(linkcheck.load_options({}), deque()), numbered(99)
-    host.controls.note(linkcheck.Job("http://a.test/"), PAGE)
+    host.watch.note(linkcheck.Job("http://a.test/"), PAGE)
     host.batch_size = 8
-    for job in host.controls.job(), host.controls.job(), *map(linkcheck.Job, urls):
+    for job in host.watch.job(), host.watch.job(), *map(linkcheck.Job, urls):
         host.add(job)
-    batch = host.take_batch()
+    batch = host.start_batch()
     for key, job in batch.jobs.items():
-        host.take(batch, key, PAGE._replace(detail=job.url))
+        host.receive(batch, key, PAGE._replace(detail=job.url))
     assert [(job.url, answer.detail) for job, answer in host.finished] == [(u, u) for u in urls[:6]]
 
 
@@ -3802,6 +3809,13 @@ def test_a_folders_index_is_sound_though_it_is_the_folders_stand_in(site):
     site["/doc/setup.html"] = titled("Setup", "/")
     site.fallback = lambda r: titled("Manual", "/") if "/doc/" in r.target else reply(404)
     assert problems(crawl(site / "/")) == {site / "/doc/gone.html": "unverified soft-404"}
+
+
+def test_a_start_urls_token_is_not_spent_again_on_a_control(site):
+    site["/?token=s3cret"], site["/bad"] = in_turn(links("/bad"), reply(403)), reply(500)
+    report = check(site / "/?token=s3cret")
+    assert problems(report) == {site / "/bad": "broken status"} and report.complete
+    assert site.hits("/?token=s3cret") == 1
 
 
 def test_a_control_that_has_itself_gone_is_no_outage(site):
