@@ -2712,24 +2712,20 @@ SITEMAP_SIZE = 50 * 2**20  # The most that the protocol allows.
 
 
 class SitemapParser:
-    def __init__(self) -> None:
+    """Reads a whole body, and leaves `kind` empty unless it is a sitemap."""
+
+    def __init__(self, head: bytes, rest: Iterable[bytes]) -> None:
         from xml.parsers import expat
 
         self.links = Links()
         self.kind = ""
         self.open: list[str] = []
         self.pieces: list[str] = []
-        self.blank_lines = 0
         self.expat = expat.ParserCreate(namespace_separator=" ")
         self.expat.StartDoctypeDeclHandler = self.refuse_doctype
         self.expat.StartElementHandler = self.start
         self.expat.EndElementHandler = self.end
         self.expat.CharacterDataHandler = self.pieces.append
-
-    def parse(self, head: bytes, rest: Iterable[bytes]) -> None:
-        """Leave `kind` empty unless this is a sitemap."""
-        from xml.parsers import expat
-
         # Templates often leave blank lines before the declaration, where XML allows none.
         content = head.removeprefix(codecs.BOM_UTF8).lstrip()
         self.blank_lines = head.count(b"\n", 0, len(head) - len(content))
@@ -3371,8 +3367,7 @@ class PageReader:
         if is_web(text_of(head).lstrip()):
             links = text_sitemap_links(text_of(head + b"".join(rest)))
             return self.pack(body._replace(kind="urlset"), links) if links else None
-        parser = SitemapParser()
-        parser.parse(head, rest)
+        parser = SitemapParser(head, rest)
         return self.pack(body._replace(kind=parser.kind), parser.links) if parser.kind else None
 
     def pack(self, body: Body, links: Links, codec: str = "utf-8", text: str = "") -> Page:
