@@ -2762,11 +2762,11 @@ def text_sitemap_links(text: str) -> Links | None:
     """A sitemap may also be a plain list of URLs. Return None for any other text."""
     links = Links()
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
-        if line and not is_web(line):
-            return None
-        if line:
+        if is_web(line):
             links.add_at(number, 1, "loc", line, line)
-    return links if links.values else None
+        elif line:
+            return None
+    return links
 
 
 ROBOTS_SIZE = 500 * 1024  # RFC 9309 asks for this much to be read, and lets the rest go.
