@@ -1824,16 +1824,15 @@ class LinkParser:
         self.nested = nested  # It reads a frame's srcdoc.
         self.links = Links()
         self.found: list[Found] = []
-        self.backlog: list[str] = []
+        self.backlog = [""]  # What the last scan left over, then the chunks that came since.
         self.backlog_size = 0
-        self.left_over = 0
         self.open_templates = 0  # Their content is inert.
 
     def feed(self, data: str) -> None:
         self.backlog.append(data)
         self.backlog_size += len(data)
         # Waiting until the backlog doubles keeps an endless comment from being scanned endlessly.
-        if self.backlog_size >= max(self.least_backlog, 2 * self.left_over):
+        if self.backlog_size >= max(self.least_backlog, 2 * len(self.backlog[0])):
             self.flush(self.backlog_size - LINK_TEXT_REACH)
 
     def close(self) -> Links:
@@ -1852,7 +1851,7 @@ class LinkParser:
         self.links.add(self.found, text, end)
         self.found = []
         self.backlog = [text[end:]]
-        self.backlog_size = self.left_over = len(text) - end
+        self.backlog_size = len(text) - end
 
     def scan(self, text: str, limit: int) -> int:
         """Read at least the markup that ends by `limit`, and return where to go on from."""
