@@ -1841,7 +1841,6 @@ class LinkParser:
 
     def parse_fragment(self, text: str) -> list[Found]:
         """Return the links of some HTML within another document, and note its anchors."""
-        self.found = []
         self.scan(text, len(text))
         return self.found
 
@@ -1849,12 +1848,12 @@ class LinkParser:
         text = "".join(self.backlog)
         end = self.scan(text, limit)
         self.links.add(self.found, text, end)
-        self.found = []
         self.backlog = [text[end:]]
         self.backlog_size = len(text) - end
 
     def scan(self, text: str, limit: int) -> int:
         """Read at least the markup that ends by `limit`, and return where to go on from."""
+        self.found = []
         position = 0
         while position < limit:
             if not self.open_templates:
