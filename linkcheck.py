@@ -2481,10 +2481,9 @@ def trim_punctuation(address: str) -> str:
 
 def heading_slug(words: list[str]) -> str:
     title = "".join(words).strip(" \t\n")[:1000]
-    emphases = "_" in title
-    while emphases:
-        title, count = compiled(r"(?<!\w)(_+)(?=[^\s_])(.*?[^\s_])\1(?!\w)").subn(r"\2", title)
-        emphases = count > 0
+    emphasis = r"(?<!\w)(_+)(?=[^\s_])(.*?[^\s_])\1(?!\w)"
+    while "_" in title and compiled(emphasis).search(title):
+        title = compiled(emphasis).sub(r"\2", title)
     title = unescape_attribute(compiled(r"\s*\n\s*").sub("", title).replace("\0", "_")).lower()
     return compiled(r"[^-a-z0-9 ]").sub(slug_character, title).replace(" ", "-")
 
