@@ -4316,12 +4316,11 @@ class MarkdownLinker(FileLinker):
         return url
 
     def link_of_path(self, address: str, base: str) -> str:
-        is_rooted = address.startswith("/")
-        if is_rooted and self.site:
-            return self.site.find(self.route_in(address), base)
-        if is_rooted and not self.root:
-            raise NoRequest(Flag.UNROOTED)
-        if is_rooted and self.root:
+        if address.startswith("/"):
+            if self.site:
+                return self.site.find(self.route_in(address), base)
+            if not self.root:
+                raise NoRequest(Flag.UNROOTED)
             address, base = "." + address, self.root
         link = path_below("/", address, base)
         if self.tree.has_file(link) and ".." not in address:
