@@ -1577,15 +1577,15 @@ def unescape_attribute(value: str) -> str:
     """Decode character references by the rule for attributes, which leaves `&copy=1` alone."""
     if "&" not in value:
         return value
-    references = r"&(?:#([xX])0*([0-9a-fA-F]+);?|#0*([0-9]+);?|([a-zA-Z0-9]+[;=]?))"
+    references = r"&(?:#[xX]0*([0-9a-fA-F]+);?|#0*([0-9]+);?|([a-zA-Z0-9]+[;=]?))"
     return compiled(references).sub(character_of, value)
 
 
 def character_of(reference: re.Match[str]) -> str:
-    is_hexadecimal, hexadecimal, decimal, name = reference.groups()
+    hexadecimal, decimal, name = reference.groups()
     if name:
         return named_references.get(name, reference[0])
-    number = int((hexadecimal or decimal)[:9], 16 if is_hexadecimal else 10)  # 9 are past Unicode.
+    number = int((hexadecimal or decimal)[:9], 16 if hexadecimal else 10)  # 9 are past Unicode.
     return html.unescape(f"&#{number};") or chr(number)
 
 
@@ -2349,9 +2349,9 @@ class InlineFinder:
         self.words.append(literal.replace("_", "\0").replace("&", "&amp;"))
         return end
 
-    def add(self, tag: str, value: str, start: int, end: int) -> None:
+    def add(self, value: str, start: int, end: int) -> None:
         written = self.text[start : min(end, start + 1000)]
-        self.place(tag, value, self.offset + start, written, "")
+        self.place("a", value, self.offset + start, written, "")
 
     def place(self, tag: str, value: str, offset: int, written: str, label: str) -> None:
         if value or tag == "a":
@@ -2378,7 +2378,7 @@ class InlineFinder:
     def take_angle(self, start: int, end: int) -> int:
         autolink = r"<(?:([a-zA-Z][-+.a-zA-Z0-9]{1,31}:[^\0- <>]*)|([^\0- <>@\\]+@[-\w.]+))>"
         if match := compiled(autolink).match(self.text, start):
-            self.add("a", match[1] or f"mailto:{match[2]}", *match.span())
+            self.add(match[1] or f"mailto:{match[2]}", *match.span())
             return self.keep(match[0], match.end())
         if match := compiled(INLINE_TAG).match(self.text, start):
             self.tags.append(match.span())
@@ -2451,7 +2451,7 @@ class InlineFinder:
         word_end = match_end(compiled(BARE_REST), self.text, end)
         address = trim_punctuation(self.text[start:word_end])
         scheme = "http://" if address.startswith("www") else ""
-        self.add("a", scheme + address, start, start + len(address))
+        self.add(scheme + address, start, start + len(address))
         return self.keep(address, start + len(address))
 
 
