@@ -3522,7 +3522,7 @@ class Tree:
         # Each directory that the user typed, and how. Its letter case is the user's business.
         self.typed = {directory_of(link): typed_directory(p) for link, p in self.targets.items()}
         tops = [*self.typed, self.root or "/"]
-        self.trusted = {top[: n + 1] for top in tops for n, c in enumerate(top) if c == "/"}
+        self.trusted = {folder for top in tops for folder in (top, *folders_above(top))}
         self.listings: dict[str, frozenset[str]] = {}
         self.work_trees: dict[str, str | None] = {"": None}
         self.files_below: dict[str, list[str]] = {}
