@@ -4498,7 +4498,7 @@ class FileServer:
         level = READ_SITEMAP if is_sitemap else READ_PAGE
         if not is_document or job.read < level:
             if not os.access(file_path(url), os.R_OK):
-                raise PermissionError(errno.EACCES, "Permission denied")
+                return Response(403, detail="Permission denied")
             return Response(200, covers=level - 1 if is_document else READ_TEXT)
         body = self.body_of(url)
         with open(file_path(url), "rb", buffering=0) as file:
