@@ -4781,7 +4781,7 @@ class Mirror:
         check_writable(os.path.join(self.scratch, "probe"))
 
     def path(self, top: str, url: str, kind: str | None) -> str:
-        if self.converts and kind and kind in PAGE_KINDS:
+        if self.converts and kind in PAGE_KINDS:
             return long_path(top, *ORIGINALS, *browsable_path(url, kind))
         return long_path(top, *mirror_path(url))
 
@@ -4808,7 +4808,7 @@ class Mirror:
     def save(self, url: str, kind: str | None, content_type: str, chunks: Iterable[bytes]) -> int:
         if self.cleans and kind in ("html", "xhtml"):
             chunks = [cleaned(b"".join(chunks), content_type)]
-        if self.converts and kind and kind in PAGE_KINDS:
+        if self.converts and kind in PAGE_KINDS:
             # No header tells a browser the charset of a file, but a byte order mark does.
             data = b"".join(chunks)
             text = text_of(data, charset_of(data[:CHUNK], content_type, kind))
