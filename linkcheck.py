@@ -549,7 +549,7 @@ def read_text(path: str, what: str) -> str:
 
 def whole(least: int, most: int = 10**9) -> Callable[[str], int]:
     def convert(text: str) -> int:
-        if not (text.isdecimal() and least <= int(text[:20]) <= most):
+        if not (text.isdecimal() and len(text) < 20 and least <= int(text) <= most):
             raise ValueError(f"expected a whole number from {least} to {most:,}")
         return int(text)
 
@@ -1565,7 +1565,7 @@ NEXT_PLAIN_LINK = rf"""(?x) [^<]* (?: <(?:
             /(?!svg)[a-z][a-z0-9]*{POSSESSIVE}>
           | (?:span|div|code|li|p|td)(?:\ class="[^"]*"|)>  # The commonest, tried first for speed.
           | {DULL_NAME}{DULL_END}
-          | !--(?![ ]*linkcheck)[^>]*{POSSESSIVE}>(?<=-->)
+          | !--(?![ ]*(?i:linkcheck))[^>]*{POSSESSIVE}>(?<=-->)
         ) [^<]*{POSSESSIVE} ){{0,500}}{POSSESSIVE}
     (?:   (<a{UNMARKED}[ \t\n]+href{CAPTURED_VALUE}{UNMARKED}[ \t\n]*/?>) (?=(%s))
         | <(?:(?:a|{DULL_NAME}){DULL_ATTRIBUTES}[ \t\n]+id|a\ name){CAPTURED_VALUE}
@@ -1887,7 +1887,7 @@ class LinkParser:
         self.scanner.step_over(markup)
         if markup.name == "/template" and self.open_templates:
             self.open_templates -= 1
-        if not markup.name and "linkcheck" in text[markup.start : markup.end]:
+        if not markup.name and "linkcheck" in text[markup.start : markup.end].lower():
             self.links.has_marks = True
         if not markup.name[:1].isalpha():  # Only start tags matter.
             return
@@ -3104,6 +3104,7 @@ PLACEHOLDER_MARK = r"\{[{%]|\$\{|<[?%]|%[A-Z][A-Z_]{2,}%(?![\dA-F]{2})|(?m:^\{.*
 # Attributes that mark a link as a script's control. role="link" and role="doc-..." do not.
 CONTROL_ATTRIBUTE = r"""(?i)\s(?:onclick|data-remote|role(?!=["']?(?:doc-|link)))\s*="""
 IGNORE_ATTRIBUTE = r"""(?i)\sdata-linkcheck\s*=\s*["']?ignore(?![-\w])"""
+IGNORE_HINT = r":(?<=(?i:linkcheck):)"  # Starting at the colon makes a search seven times as quick.
 IGNORE_COMMENT = r"(?i)(?:<!--|\{/\*) *linkcheck: *ignore(?: [^<>\n]{0,200}?)?(?:-->|\*/\})"
 
 
@@ -3243,10 +3244,10 @@ def apply_headers(links: Links, headers: Mapping[str, str]) -> None:
 
 def matching(pattern: str, texts: list[str], *needles: str) -> set[int]:
     """Return the numbers of the texts that match. Few do, so they are first searched for the plain
-    `needles`, one of which a match would hold.
+    `needles`, one of which a match would hold in some letter case.
     """
-    present = filter("\n".join(texts).__contains__, needles)
-    holders = {n for needle in present for n, text in enumerate(texts) if needle in text}
+    present = filter("\n".join(texts).lower().__contains__, needles)
+    holders = {n for needle in present for n, text in enumerate(texts) if needle in text.lower()}
     return {n for n in holders if compiled(pattern).search(texts[n])}
 
 
@@ -3272,7 +3273,7 @@ def unfilled(links: Links, packages: Collection[str]) -> Iterator[int]:
 
 def blocked(links: Links) -> Iterator[int]:
     """Yield the occurrences that a browser refuses to load into an https page."""
-    for n in matching(r"(?i)^\s*http://", links.values, "http://", "HTTP://"):
+    for n in matching(r"(?i)^\s*http://", links.values, "http://"):
         value = links.values[n]
         is_active = links.tags[n] in BLOCKED_TAGS or value in links.sheets
         if is_active and not is_loopback(endpoint_of(resolve(trim(value)))[0]):
@@ -3286,8 +3287,8 @@ def flags_by_context(links: Links, body: Body, text: str) -> dict[int, Flag]:
         flags.update(dict.fromkeys(blocked(links), Flag.MIXED))
     if is_file(body.url):
         flags.update(dict.fromkeys(unfilled(links, body.packages), Flag.TEMPLATE))
-    if links.has_marks and "linkcheck" in text:
-        lines = set(excused_lines(text))
+    if links.has_marks:
+        lines = set(excused_lines(text)) if compiled(IGNORE_HINT).search(text) else ()
         excused = [n for n, line in enumerate(links.lines) if line in lines]
         excused += matching(IGNORE_ATTRIBUTE, links.written, "linkcheck")
         flags.update(dict.fromkeys(excused, Flag.EXCUSED))
@@ -3304,8 +3305,7 @@ def unchanged(links: Links, absolute: list[str], new_lines: Collection[int]) -> 
 
 def control_links(links: Links, absolute: list[str]) -> list[str]:
     """Return the links whose every occurrence on a page is a control for a script."""
-    needles = "role", "onclick", "onClick", "data-remote"
-    controls = matching(CONTROL_ATTRIBUTE, links.written, *needles)
+    controls = matching(CONTROL_ATTRIBUTE, links.written, *MARKS)
     plain = {link for n, link in enumerate(absolute) if n not in controls} if controls else ()
     return sorted({absolute[n] for n in controls}.difference(plain))
 

@@ -1199,6 +1199,9 @@ IGNORE = "<!-- linkcheck: ignore -->"
         ("a.html", f"{IGNORE}\r\n{links('no', 'gone')}", 1),
         ("a.html", '<a data-linkcheck="ignore" href=no><a href=gone>', 1),
         ("a.html", "<a data-linkcheck=ignore href=gone><a href=gone>", 0),
+        ("a.html", "<A HREF=no DATA-LINKCHECK=IGNORE><a href=gone>", 1),
+        ("a.html", f"{IGNORE.upper()}\n{links('no', 'gone')}", 1),
+        ("a.md", f"[x](no) {IGNORE.title()}\n[y](gone)", 1),
     ],
 )
 def test_a_mark_excuses_its_own_line_or_tag_and_no_other(name, text, excused):
@@ -3514,7 +3517,7 @@ def test_a_deep_link_that_falls_to_another_sites_home_is_unverified(site, other,
     assert problems(check(site / "/")).get(other / path) == verdict
 
 
-@pytest.mark.parametrize("mark", ["role=button", "onclick=go()", "data-remote=true"])
+@pytest.mark.parametrize("mark", ["role=button", "ONCLICK=go()", "data-remote=true"])
 def test_the_anchor_or_406_of_a_control_for_a_script_is_unverified(site, mark):
     controls = "".join(
         f"<a href={href} {mark}>Go</a>" for href in ("#tab", "/js", "/gone", "#both")
@@ -3554,7 +3557,7 @@ def test_what_browsers_block_on_an_https_page_is_broken(
         "<script src=@a.js></script><link rel=stylesheet href=@a.css><iframe src=@frame></iframe>"
     )
     page += "<img src=@a.png><a href=@page><link rel=canonical href=@page>"
-    secure["/"] = reply(200, head + page.replace("@", "http://h.test/"), headers=headers)
+    secure["/"] = reply(200, head + page.replace("@", "Http://h.test/"), headers=headers)
     report = check(secure / "/", ca_file=certificate, external="ignore")
     assert problems(report) == {f"http://h.test/{name}": "broken mixed-content" for name in blocked}
 
