@@ -5646,6 +5646,10 @@ class PoolingHandler(urllib.request.BaseHandler):
     def http_open(self, request: TimedRequest) -> HttpResponse:
         try:
             return self.send(request)
+        except BaseException:
+            if connection := self.waiting.get(threading.get_ident()):
+                connection.hang_up()
+            raise
         finally:
             self.waiting.pop(threading.get_ident(), None)
 
@@ -5662,11 +5666,11 @@ class PoolingHandler(urllib.request.BaseHandler):
         if connection := self.take_idle(request):
             self.waiting[threading.get_ident()] = connection
             # The server may have given up on this connection. A real fault will show again.
-            with contextlib.suppress(*NETWORK_ERRORS), hanging_up_on_error(connection):
+            with contextlib.suppress(*NETWORK_ERRORS):
                 response = connection.exchange(request)
                 if response.status != 408:
                     return response
-                connection.hang_up()
+            connection.hang_up()
         time_left(request.deadline)  # After a time-out there is no time for another connection.
         self.make_room()
         context, options = None, self.access.options_for(request.origin)
@@ -5675,9 +5679,8 @@ class PoolingHandler(urllib.request.BaseHandler):
                 context = self.tls_context(options.ca_file, options.client_cert, options.insecure)
         connection = Connection(request.origin, self.proxy_for(request.origin), self.dialer)
         self.waiting[threading.get_ident()] = connection
-        with hanging_up_on_error(connection):
-            connection.establish(request.deadline, context)
-            return connection.exchange(request)
+        connection.establish(request.deadline, context)
+        return connection.exchange(request)
 
     def take_idle(self, request: TimedRequest) -> Connection | None:
         with self.lock:  # A form must not be sent twice, so it gets a new connection.
@@ -5712,15 +5715,6 @@ class PoolingHandler(urllib.request.BaseHandler):
             idle = self.idle.get(origin, [])
             while idle and idle[0].idle_since < cutoff:
                 idle.pop(0).hang_up()
-
-
-@contextlib.contextmanager
-def hanging_up_on_error(connection: Connection) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        connection.hang_up()
-        raise
 
 
 # == Fetching ======================================================================================
