@@ -10485,8 +10485,7 @@ def abridged(report: Report) -> Report:
     """Return a report small enough to mail: one place on each page, and only so many pages."""
 
     def shortened(result: Result) -> Result:
-        firsts = {source.page: source for source in reversed(result.sources)}
-        kept = sorted(firsts.values())[:MOST_IN_MAIL]
+        kept = [here[0] for here in by_page(result.sources).values()][:MOST_IN_MAIL]
         said = [result.detail] if result.detail else []
         if len(kept) < len(result.sources):
             said.append(f"{len(kept)} of {len(result.sources)} places shown")
