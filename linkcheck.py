@@ -11026,7 +11026,7 @@ class Presenter(Watcher):
         self.signal = 0
         self.signalled_at = 0.0
         self.is_mailing = False
-        self.began = self.last_progress = time.monotonic()
+        self.began = self.next_progress = time.monotonic()
         if self.options.verbose:
             run.log.addHandler(LogLines(terminal))
 
@@ -11083,8 +11083,8 @@ class Presenter(Watcher):
         now, live = time.monotonic(), self.terminal.live
         if self.options.quiet or not (live or self.options.progress):
             return
-        if live or now - self.last_progress >= 2 or self.last_progress == self.began:
-            self.last_progress = now
+        if live or now >= self.next_progress:
+            self.next_progress = now + 2
             rate = done / (now - self.began)
             line = f"{done} done, {queued} queued, {self.broken} broken, {rate:.0f}/s"
             (self.terminal.progress if live else self.terminal.say)(line)
