@@ -5141,8 +5141,8 @@ class Access:
         if self.options.login:  # This password is for the form alone.
             general, overrides = without_password(general), without_password(overrides)
         values = {**general, **section, **overrides}
-        headers = (joined_headers(layer) for layer in (general, section, overrides))
-        values["header"] = tuple({k: v for layer in headers for k, v in layer.items()}.items())
+        headers = joined_headers(general) | joined_headers(section) | joined_headers(overrides)
+        values["header"] = tuple(headers.items())
         plain = origin.replace("https:", "http:", 1)
         if login := self.logins.get(origin) or self.logins.get(plain):
             values.update(username=login[0], password=login[1] or values.get("password"))
@@ -9623,7 +9623,7 @@ def news_of(report: Report) -> list[Result]:
 def listed_places(report: Report) -> dict[Result, list[Source]]:
     """Map each listed result to its places, which only problems and permanent redirects show."""
     placed = report.with_sources([r for r in report.listed() if r.is_problem or r.moved_to])
-    return {**{result: [] for result in report.listed()}, **{r: r.sources for r in placed}}
+    return {result: [] for result in report.listed()} | {r: r.sources for r in placed}
 
 
 def as_lines(report: Report) -> Iterator[str]:
