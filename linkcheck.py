@@ -7821,14 +7821,14 @@ class StandIns:
         probe = self.of_site(chain.end)
         if not (probe and self.matches(visit.url, chain, probe)):
             return OK
-        folder, is_start = self.folder_for(chain.end), Role.START in visit.roles
-        if not page_name(visit.url) or page_name(visit.url) == page_name(folder):
+        folder = self.folder_for(chain.end)
+        if page_name(visit.url) in ("", page_name(folder)):
             return OK  # Many sites use their front page as the stand-in.
         if self.says_error(probe):
             front = self.navigator.follow_own(folder, lambda url: Job(url, READ_PAGE, survey=True))
             if front.redirects or not self.matches(visit.url, front, probe):
                 return Verdict("broken", "soft-404")
-        if is_start:
+        if Role.START in visit.roles:
             return OK
         is_no_page = Role.ASSET in visit.roles or is_asset(visit.url)
         return Verdict("broken" if is_no_page else "unverified", "soft-404")
@@ -7989,10 +7989,8 @@ class Field(NamedTuple):
     def is_for_typing(self) -> bool:
         """Forms catch robots with fields that a person cannot see or reach."""
         attributes = self.attributes
-        is_unseen = "hidden" in attributes or re.search(
-            "display: *none", attributes.get("style", "")
-        )
-        is_decoy = is_unseen or attributes.get("tabindex") == "-1"
+        is_undisplayed = re.search("display: *none", attributes.get("style", ""))
+        is_decoy = "hidden" in attributes or is_undisplayed or attributes.get("tabindex") == "-1"
         return not (is_decoy or self.type in UNTYPED_INPUTS)
 
 
@@ -9904,9 +9902,8 @@ class Hinter:
         hint = "#" + one_word(anchor)
         # We know GitHub's spelling of a heading, and a generator may have another.
         is_slug = page.kind != "html" and has_slug(page.anchors, unquote(fragment))
-        may_be_right = Trait.SOURCE in page.traits or (
-            is_slug and fragment.islower() and "--" in anchor
-        )
+        is_other_style = is_slug and fragment.islower() and "--" in anchor
+        may_be_right = Trait.SOURCE in page.traits or is_other_style
         return result._replace(hint=hint, fix=None if may_be_right else url + hint)
 
     @functools.cached_property
