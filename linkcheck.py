@@ -6102,8 +6102,7 @@ class Helper:
 
     def __init__(self, setup: Setup, siblings: Sequence[Helper], fork: bool) -> None:
         # A new interpreter takes a tenth of a second, which is waited for only if it was asked for.
-        self.is_awaited = fork or bool(setup.options.processes)
-        self.is_ready = False
+        self.is_ready = fork or bool(setup.options.processes)
         self.relay: threading.Thread | None = None
         if fork:
             self.fork(setup, siblings)
@@ -6157,7 +6156,6 @@ class Helper:
         relay_thread = threading.Thread(target=relay, daemon=True)
         relay_thread.start()
         self.relay = relay_thread
-        self.is_ready = self.is_ready or self.is_awaited
 
     def submit(self, batch: int, jobs: list[Job]) -> None:
         send_message(self.orders, ("submit", batch, jobs))
@@ -6217,7 +6215,8 @@ class WorkerPool:
 
     @property
     def ready(self) -> Sequence[Threads | Helper]:
-        return [helper for helper in self.helpers if helper.is_ready] or [self.threads]
+        listened_to = (helper for helper in self.helpers if helper.relay)
+        return [helper for helper in listened_to if helper.is_ready] or [self.threads]
 
     def submit(self, batch: Batch) -> None:
         """Each worker has its own connections, so spreading a host evenly keeps them few."""

@@ -2557,6 +2557,15 @@ def test_a_helper_that_dies_is_an_error_and_no_verdict(site):
     assert (done.returncode, done.stdout) == (2, "") and "helper process has died" in done.stderr
 
 
+@posix_only
+def test_a_helper_that_dies_before_it_is_listened_to_is_an_error_too(site, monkeypatch):
+    spawn = linkcheck.Helper.spawn
+    monkeypatch.setattr(linkcheck.Helper, "spawn", lambda *given: (spawn(*given), given[0].reap()))
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    with pytest.raises(UsageError, match="helper process has died"):
+        check(site / "/", processes=1, max_time=PATIENCE)
+
+
 def test_a_stalled_request_holds_up_no_other_of_its_batch(site):
     site["/"], site["/250"] = links(*range(500)), site.silence
     with start(site / "/", "--timeout", 0, "--per-host", 2) as process:
