@@ -896,14 +896,16 @@ def read_ini(path: str) -> dict[str, dict[str, str]]:
 
 
 def bare_value(key: str, value: str) -> str:
-    """Drop the quotes around each line and a comment after it. Free text may hold a `#`."""
+    """Drop the quotes around each item and a comment after it. Free text may hold a `#`."""
     is_free_text = re.search("password|header|subject|agent", key)
     lines = []
     for line in value.split("\n"):
         if quoted := re.fullmatch(r"""(["'])(.*?)\1(?:[ \t]+[#;].*)?""", line):
-            lines.append(quoted[2])
+            lines.append(quoted[2] if is_free_text else re.sub("[\"'], *[\"']", ",", quoted[2]))
+        elif is_free_text:
+            lines.append(line)
         else:
-            lines.append(line if is_free_text else re.split(r"[ \t][#;]", line)[0].rstrip())
+            lines.append(re.split(r"[ \t][#;]|^[#;](?!\S)", line)[0].rstrip())
     return "\n".join(lines)
 
 
@@ -1252,9 +1254,10 @@ SIGN_OUT = (
     r"|abmelden|ausloggen|d[eé]connexion|se d[eé]connecter|cerrar sesi[oó]n|uitloggen"
 )
 SIGN_IN = r"(?:wp |service ?|(?:special )?user ?)?(?:log|sign) ?(?:in|on)|sso"
-SCRIPT_ENDING = r"\.(?:php\d?|[sx]?html?|as[ph]x?|jspa?|cgi|pl|py|do|action)$"
+SCRIPT_ENDING = r"(?i)\.(?:php\d?|[sx]?html?|as[ph]x?|jspa?|cgi|pl|py|do|action)$"
 # A number, or a long string with a digit in it, such as a hash or a token.
 ID = r"\d+|(?=\D*\d)[-\w%+=.]{8,}"
+RECORD_ID = r"(?i)\d+|(?=\D*\d)[-\da-f]{8,}"  # In a path, where python3.11 is no id.
 
 
 def words_in(name: str) -> list[str]:
@@ -1284,25 +1287,28 @@ def signs_in(url: str) -> bool:
     return not is_asset(url) and any(map(says_sign_in, names))
 
 
-def is_command(name: str, next_name: str) -> bool:
-    """Say whether one segment of a path is a command: up to three words, led or ended by a verb.
+def is_command(previous_name: str, name: str, next_name: str) -> bool:
+    """Say whether one segment of a path is a command: a few words, led or ended by a verb.
 
-    A title at the end of a path may end with a verb too, as `apple-watch` does.
+    A title may be so too, as `apple-watch` is. But beside an id, which names something to act on,
+    no name is taken for a title.
     """
     words = words_in(name)
-    if not 0 < len(words) <= 3:
+    has_id = any(map(compiled(RECORD_ID).fullmatch, (previous_name, next_name)))
+    if not words or (len(words) > 3 and not has_id):
         return False
     is_marked = name.startswith(("+", "@@"))  # Wikis mark commands so, to tell them from pages.
-    is_title = not next_name and "-" in name and "." not in name and words[-1] != "admin"
+    is_title = not (next_name or has_id) and "-" in name and "." not in name
     if next_name.isdecimal() and any(name[:n] in VERBS for n in range(5, len(name) - 3)):
         return True  # Its words run together, as in /deleteuser/4.
-    return is_marked or words[0] in VERBS or (words[-1] in VERBS and not is_title)
+    ends = {words[-1], *words_in(name.rpartition(".")[0])[-1:]}  # With and without an extension.
+    return is_marked or words[0] in VERBS or bool(ends & ({"admin"} if is_title else VERBS))
 
 
 def path_acts(url: str, start_urls: Iterable[str] = ()) -> bool:
     """Say whether a URL signs out, or has a command below the path of any start URL."""
     names = names_in(url)
-    follows_id = any(map(str.isdecimal, names[-2:-1]))
+    follows_id = any(map(compiled(RECORD_ID).fullmatch, names[-2:-1]))
     if is_asset(url) and not follows_id:
         names = segments_of(url)[:-1]  # An icon is often named for what its button does.
     if any(map(says_sign_out, names)):
@@ -1311,7 +1317,8 @@ def path_acts(url: str, start_urls: Iterable[str] = ()) -> bool:
         names.pop()  # So is a page of a manual.
     starts = (segments_of(start) for start in start_urls if site_of(start) == site_of(url))
     vouched = max((common_start(names, start) for start in starts), default=0)
-    return any(map(is_command, names[vouched:], [*names[vouched + 1 :], ""]))
+    padded = ["", *names, ""][vouched:]
+    return any(map(is_command, padded, padded[1:], padded[2:]))
 
 
 def query_reads(url: str) -> bool:
@@ -1373,10 +1380,8 @@ def file_kind(path: str) -> str | None:
 
 def without_secret_parts(typed: str) -> str:
     """Return a target as an error message may show it: with no query and no password."""
-    before, at, after = typed.partition("?")[0].rpartition("@")
-    if ":" not in before:
-        return before + at + after
-    return "".join(re.findall(r"^\w+://", before)) + after
+    scheme = "".join(re.findall(r"^\w+://", typed))
+    return scheme + re.sub(r"(?s)^[^/:]*:.*@|\?.*", "", typed.removeprefix(scheme))
 
 
 class Targets:
@@ -2095,7 +2100,8 @@ class BlockFinder:
         if self.kind == "fence" and not self.containers and "```" not in line and "~~~" not in line:
             return
         wide = line.expandtabs(4).rstrip(" ")
-        if self.is_mdx or self.open_components:
+        is_listed_fence = self.kind == "fence" and self.containers  # Its indent keeps it open.
+        if (self.is_mdx or self.open_components) and not is_listed_fence:
             wide = wide.lstrip(" ")
         column, kept = self.continue_containers(wide)
         continues = kept == len(self.containers)
@@ -2122,7 +2128,7 @@ class BlockFinder:
         is_indenting = compiled(INDENTING_BLOCK).match(rest) or rest.startswith(":   ")
         is_component = compiled(r" {0,3}</?[A-Z][a-z]").match(rest)
         holds_markdown = compiled(r" {0,3}<\w[^>]*\bmarkdown\b").match(rest)
-        is_jsx = self.is_mdx and compiled(r"</?(?!pre|script|style)[a-z]+\b").match(rest)
+        is_jsx = self.is_mdx and compiled(r"</?(?!pre|script|style)[a-z]+\d?\b").match(rest)
         if self.take_directive(line, rest):
             return True
         if not (is_indenting or is_component or holds_markdown or is_jsx):
@@ -2530,6 +2536,7 @@ def links_in_blocks(document: BlockFinder, text: str, more: Iterable[Found] = ()
         if "</h" in content or "</H" in content:
             slugs += html_heading_slugs(without_code(content))
         for start, end in tags:
+            parser.open_templates = 0  # The parser is not shown an inline end tag.
             in_html = parser.parse_fragment(content[start:end])
             found += [(offset + start + link[0], *link[1:]) for link in in_html]
     once = {link[:3]: link for link in reversed(found)}  # A definition may have many uses.
@@ -2557,14 +2564,15 @@ MDX_CODE = rf"""(?mx)
       ^[ ]*(`{{3,}}|~{{3,}})(?!mdx-code-block)[^`\n]*\n(?s:.*?)(?:^[ ]*\1|\Z)(?P<fence>)
     | (?:{CODE_SPAN})(?P<span>)
     | \{{/\*(?![ ]*\#)(?:(?!\*/|\{{/\*)[\s\S])*\*/\s*\}}
-    | ^(?:import|export)[ ](?s:(?!```).)*?(?=\n\n|\n```|\Z)"""
+    | (?:\A|^[ \t]*\n|(?<=---\n)|(?<=code-block\n))  # Within a paragraph, these words are prose.
+      (?:import|export)[ ](?s:(?!```).)*?(?=\n[ \t]*\n|\n```|\Z)"""
 MDX_IMPORT = r"""(?m)\A(?:(?!```|~~~).*\n){0,40}?import \S.* from ["']"""
 
 # The literal text of reStructuredText and AsciiDoc, whose addresses are examples.
 PROSE_CODE = (
     r"(?m)^\[(?:source|listing)[^\n]*\n(?s:(----+)\n.*?(?:^\1$|\Z))"
     r"|^( *)(?:\.\. (?:code|sourcecode|literal).*|(?!\.\. )\S.*::|::) *\n(?= *\n| +:)"
-    r"(?P<code>(?: *\n|\2 .*\n?){0,9999})"
+    r"(?P<code>(?: *\n){0,99}(?=(\2[ \t]+))(?: *\n|\4.*\n?){0,9999})"
 )
 
 # {#id} in its many spellings, MyST's (id)=, the term of a definition list, and a tab's title.
@@ -2669,7 +2677,8 @@ def markdown_cells(text: str) -> Iterator[tuple[str, list[int]]]:
             strings = compiled(r'"([^"\\]*(?:\\.[^"\\]*)*)"').finditer(text, key.end(), end)
             characters = (compiled(JSON_CHARACTER).finditer(text, *s.span(1)) for s in strings)
             offsets = [character.start() for character in itertools.chain(*characters)]
-            yield re.sub("[\0\ud800-\udfff]", "\ufffd", "".join(source)), offsets
+            cell = "".join(source).replace("\r\n", " \n")  # The space keeps the offsets right.
+            yield re.sub("[\0\ud800-\udfff]", "\ufffd", cell), offsets
 
 
 def notebook_links(text: str) -> Links:
@@ -3257,7 +3266,7 @@ def excused_lines(text: str) -> Iterator[int]:
     for number, line in enumerate(text.split("\n"), 1):
         rest, comments = compiled(IGNORE_COMMENT).subn("", without_code(line))
         is_excused = is_excused or comments > 0
-        if is_excused and rest.strip() not in ("", ">", '"\\n",'):  # The last is a notebook's.
+        if is_excused and rest.strip(SPACE + ">-*+") not in ("", '"\\n",'):  # A notebook's blank.
             yield number
             is_excused = False
 
@@ -3762,9 +3771,11 @@ class Display:
         for key, value in secrets:
             # Hide a token-like value under any key, and any other value only under its own.
             is_token = len(value) >= 8 and compiled(r"\d").search(value) and not value.isdecimal()
-            spellings = "|".join(map(re.escape, {value, unquote(value), quote(value, safe="")}))
+            # A chain of redirects may have escaped it several times over.
+            pieces = (re.split(r"%\w\w|[\W_]", each) for each in {value, unquote(value)})
+            spellings = "|".join(map(r"(?:%(?:25)*\w\w|[\W_])".join, pieces))
             before = "" if is_token else re.escape(key)
-            patterns.append(rf"({before}(?:=|%3[dD]))(?:{spellings})(?![-\w])")
+            patterns.append(rf"({before}(?:=|%(?:25)*3[dD]))(?:{spellings})(?![-\w])")
         self.secret = "|".join(patterns)
 
     def redact(self, text: str) -> str:
@@ -4337,7 +4348,8 @@ class MarkdownLinker(FileLinker):
         return self.page_of_folder(link) if self.tree.has_folder(link) else link
 
     def route_in(self, address: str) -> str:
-        return quote(unquote_to_bytes(address.partition("?")[0]), safe="/:@") or "./"
+        route = quote(unquote_to_bytes(address.partition("?")[0]), safe="/:") or "./"
+        return compiled("^%40").sub("@", route)  # There it begins an alias, as in @site/.
 
     def find_in_site(self, site: Site, address: str, page: str, link: str) -> str:
         """A folder with no pages in it is no route, but source code that GitHub lists."""
@@ -4351,7 +4363,9 @@ class MarkdownLinker(FileLinker):
 
     def page_of_folder(self, link: str) -> str:
         """GitHub shows a folder's README below the list of its files."""
-        files = (f"{link.rstrip('/')}/{name}" for name in ("README.md", "readme.md", *INDEX_FILES))
+        folder = link.rstrip("/") + "/"
+        readmes = sorted(name for name in self.tree.names_in(folder) if name.lower() == "readme.md")
+        files = (folder + name for name in (*readmes, *INDEX_FILES))
         if file := next(filter(self.tree.has_file, files), None):
             return file
         raise NoRequest(Flag.FOLDER, link)
@@ -6273,6 +6287,16 @@ def look_of(url: str, response: Response) -> Hashable:
     return status if status >= 400 or may_be_notice else None
 
 
+def is_live_page(job: Job, response: Response) -> bool:
+    """Pictures and stylesheets may be served while the application is down."""
+    return response.is_page and not is_asset(job.url)
+
+
+def has_token(job: Job) -> bool:
+    """A start URL's token may work only once, and then its refusal says nothing about the host."""
+    return job.is_start and bool(secret_parameters(job.url))
+
+
 class OutageWatch:
     """Watches one host's answers, and picks the control to test the host with."""
 
@@ -6288,11 +6312,10 @@ class OutageWatch:
     def note(self, job: Job, response: Response) -> bool:
         """Say whether too many answers in a row now look alike."""
         look = look_of(job.url, response)
-        may_be_spent = job.is_start and secret_parameters(job.url)  # A token may work only once.
-        self.last = self.last if may_be_spent and self.last else job
-        if job.is_test or may_be_spent or not is_web(job.url):
+        self.last = self.last if self.last and has_token(job) else job
+        if job.is_test or not is_web(job.url):
             return False
-        if response.is_page and not (response.ready_made and self.has_dynamic_pages):
+        if is_live_page(job, response) and not (response.ready_made and self.has_dynamic_pages):
             # An application's first page displaces all the ready-made ones.
             keeps_others = self.has_dynamic_pages or response.ready_made
             others = [page for page in self.pages if page[0] != look and keeps_others]
@@ -6305,7 +6328,8 @@ class OutageWatch:
 
     def pages_unlike(self, look: Hashable) -> list[Job]:
         """Return the pages that lack this look, and are not the target of its redirects."""
-        return [job for its_look, job in self.pages if not look or look not in (its_look, job.url)]
+        pages = ((job, (its_look, job.url.partition("?")[0])) for its_look, job in self.pages)
+        return [job for job, looks in pages if not look or look not in looks]
 
     def doubt_latest(self) -> bool:
         """Begin to doubt the latest answer, if there is a page to compare it with."""
@@ -6316,15 +6340,16 @@ class OutageWatch:
         return True
 
     def job(self) -> Job:
-        """A page is preferred, because pictures may be served while the application is down."""
         pages = self.pages_unlike(self.doubted)
         job = pages[-1] if pages else self.last
         assert job
-        return Job(job.url, min(job.read, READ_PAGE), "control", cookie=job.cookie)
+        read = min(job.read, READ_PAGE)
+        return Job(job.url, read, "control", cookie=job.cookie, condition=job.condition)
 
     def take_turns(self) -> None:
         """A control that has failed may simply be gone, so another page is asked next."""
-        self.pages = self.pages[-1:] + self.pages[:-1]
+        turned = self.pages[-1:] + self.pages[:-1]
+        self.pages = [(look, job) for look, job in turned if not has_token(job)]
 
     def shows_outage(self, job: Job, response: Response) -> bool:
         return bool(self.doubted) and look_of(job.url, response) == self.doubted
@@ -6641,7 +6666,8 @@ class Host:
         self.window.note_answer(response)
         if response.status == 200:
             self.came_ready_made[attempt.url_class] = response.ready_made
-        else:  # A file server's 404s and redirects have no validators, so they do not tell.
+        elif response.ready_made or response.timing.latency < 1.25 * self.window.usual:
+            # A file server's 404s and redirects have no validators, but come as quickly as files.
             self.came_ready_made.setdefault(attempt.url_class, True)
         if attempt in self.streak:  # It failed, then worked after a wait: lengthen the gap.
             self.gap = min(1.4 * self.gap, LONGEST_GAP)
@@ -6650,8 +6676,8 @@ class Host:
         if attempt.tries and self.has_answered:
             self.window.note_cure()
             self.round_has_cured = self.round is not None
-        # Pictures may be served while the application is down, and so may earlier requests.
-        is_telling = response.is_page or not self.watch.pages
+        is_telling = is_live_page(attempt.job, response) or not self.watch.pages
+        # A request from before the failures began shows nothing about the host now.
         is_recent = batch.started > self.window.narrowed_at or not self.has_answered
         if is_recent and (is_telling or asks_to_wait(self.last_failure)):
             self.resume()
@@ -6686,6 +6712,8 @@ class Host:
 
     def receive_control(self, batch: Batch, job: Job, response: Response) -> None:
         watch = self.watch
+        if watch.doubted and response.location:  # It was a page, so now all lead to a notice.
+            watch.doubted = look_of(job.url, response)
         is_outage, is_failure = watch.shows_outage(job, response), self.is_failure(job, response)
         if is_outage:
             self.finished += [(doubted, None) for doubted in watch.retract()]
@@ -7437,13 +7465,17 @@ class Answers:
         if isinstance(recalled, Response):
             self.responses[key] = recalled
             if not recalled.cached:  # The host was answering when this run began.
-                self.scheduler.host(job.url).watch.note(job, recalled)
+                self.offer_as_control(job, recalled)
             return recalled
         self.pending.add(key)
         if internal or job.read:
             self.pending_pages.add(key)
         self.scheduler.add(recalled, internal)
         raise Pending(key)
+
+    def offer_as_control(self, job: Job, response: Response) -> None:
+        """Tell the scheduler of an answer that it has not seen in this form."""
+        self.scheduler.host(job.url).watch.note(job, response)
 
     def invalidate(self, keys: Iterable[str]) -> None:
         """Drop these answers, so that they are asked for anew."""
@@ -7472,7 +7504,7 @@ class Answers:
             if answer:
                 self.file(job, answer)
             else:
-                self.retract(job.url, job.key)
+                self.retract(job.url, [job.key])
         self.tick()
 
     def log_request(self, job: Job, response: Response | None) -> None:
@@ -7482,15 +7514,18 @@ class Answers:
 
     def file(self, job: Job, answer: Response) -> None:
         self.responses[job.key] = self.store.remember(job, answer) if self.store else answer
+        if answer.status == 304:
+            self.offer_as_control(job, self.responses[job.key])
         self.pending.remove(job.key)
         self.pending_pages.discard(job.key)
         self.arrived.append(job.key)
 
-    def retract(self, url: str, key: str) -> None:
-        self.invalidate([key])
+    def retract(self, url: str, keys: Sequence[str]) -> None:
+        self.invalidate(keys)
         self.retracted.add(url)
         if self.store:
-            self.store.forget(key)
+            for key in keys:
+                self.store.forget(key)
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -7521,7 +7556,7 @@ class Chain(NamedTuple):
     cached: Sequence[str] = ()  # The keys of the hops that only an earlier run has asked.
     fragment: str | None = None  # A Location's own, which replaces the link's.
     cookies: Sequence[Cookie] = ()  # Those that were set on the way.
-    key: str = ""  # Of the last job that was answered.
+    keys: Sequence[str] = ()  # Of its answers.
 
     def has_trait(self, trait: str) -> bool:
         return bool(self.response.page and trait in self.response.page.traits)
@@ -7574,8 +7609,7 @@ class Navigator:
             fragment = own_fragment if mark else fragment
             if is_redirect and answer.status:
                 redirects.append(Redirect(answer.status, url))
-        key = keys[-1] if keys else ""
-        return Chain(url, answer, redirects or (), cached or (), fragment, cookies or (), key)
+        return Chain(url, answer, redirects or (), cached or (), fragment, cookies or (), (*keys,))
 
     def wait_for(self, urls: Iterable[str], follow: Callable[[str], Chain]) -> dict[str, Chain]:
         """Follow some URLs side by side, and return when they have all come to their ends."""
@@ -8224,6 +8258,7 @@ class Crawl:
         self.missing_sitemaps: list[str] = []
         self.is_signed_in = False  # A page still offered a way to sign out at the end.
         self.is_offline = False
+        self.has_retractions = False  # So some links may have come only from an outage's pages.
         self.stopped: str | None = None  # Why it ended early.
         self.login_failure: str | None = None
         self.robots_failure: str | None = None
@@ -8237,20 +8272,20 @@ class Crawl:
 # Some answers look sound or dead one by one, and otherwise only when the whole crawl is in view.
 
 
-def overloaded_chains(crawl: Crawl, navigator: Navigator) -> Iterator[list[Chain]]:
-    """Yield chains to ask again under less load, for as long as the crawl still has any.
+def overloaded_visits(crawl: Crawl, navigator: Navigator) -> Iterator[list[Visit]]:
+    """Yield visits to ask again under less load, for as long as the crawl still has any.
 
     An overloaded application may give many URLs one error page, with status 200, and serve the
-    scheduler's control all the same. So one URL of each such group is asked again, alone. If its
-    page is then another, the group's page was an error.
+    scheduler's control all the same. So two URLs of each such group are asked again, with no load
+    beside them. If either page is then another, the group's page was an error.
     """
     errors: set[str] = set()  # By fingerprint.
     for attempt in range(MOST_HALVINGS):
         follow = functools.partial(navigator.follow_test, f"second look {attempt}")
-        overloaded: list[Chain] = []
+        overloaded: list[Visit] = []
         for fingerprint, group in lookalikes(crawl).items():
-            urls = {chain.end for chain in group}
-            doubted = [min(urls)] if len(urls) > 1 and fingerprint not in errors else []
+            urls = [visit.url for visit in group]
+            doubted = [min(urls), max(urls)] if len(urls) > 1 and fingerprint not in errors else []
             for chain in navigator.wait_for(doubted, follow).values():
                 if (page := chain.response.page) and fingerprint not in page.fingerprints:
                     errors.add(fingerprint)
@@ -8260,16 +8295,16 @@ def overloaded_chains(crawl: Crawl, navigator: Navigator) -> Iterator[list[Chain
         yield overloaded
 
 
-def lookalikes(crawl: Crawl) -> dict[str, list[Chain]]:
+def lookalikes(crawl: Crawl) -> dict[str, list[Visit]]:
     """Group by fingerprint the application's pages that lead nowhere or speak of an error."""
     groups = defaultdict(list)
-    for chain in crawl.sound_chains():
-        page = chain.response.page
-        if chain.response.ready_made or not (page and page.fingerprints):
+    for visit in crawl.visits.values():
+        chain, page = visit.chain, visit.chain.response.page
+        if visit.verdict is not OK or chain.response.ready_made or not (page and page.fingerprints):
             continue
         is_ours = is_web(chain.end) and crawl.scope.is_internal(chain.end)
         if is_ours and (not page.packed_links or Trait.ERROR in page.traits):
-            groups[min(page.fingerprints)].append(chain)
+            groups[min(page.fingerprints)].append(visit)
     return groups
 
 
@@ -8431,10 +8466,10 @@ class Crawler:
         had_problems = self.answers.store and self.answers.store.past_problems()
         self.answers.scheduler.doubt_last_pages(fewest=2 if had_problems else 20)
         self.visit_all()
-        for chains in overloaded_chains(self.crawl, self.navigator):
-            self.answers.scheduler.halve_load(chain.end for chain in chains)
-            for chain in chains:
-                self.answers.retract(chain.end, chain.key)
+        for visits in overloaded_visits(self.crawl, self.navigator):
+            self.answers.scheduler.halve_load(visit.chain.end for visit in visits)
+            for visit in visits:
+                self.answers.retract(visit.chain.end, visit.chain.keys)
             self.revisit_retracted()
             self.visit_all()
         for visit in list(self.stand_ins.in_folders(self.visits.values())):
@@ -8542,6 +8577,7 @@ class Crawler:
                     table.pop(visit.chain.end, None)
                 visit.chain, visit.verdict = NOWHERE, None
                 self.enqueue(visit)
+                self.crawl.has_retractions = True
         urls.clear()
 
     # From a page to visits
@@ -8600,8 +8636,11 @@ class Crawler:
         verdict = judge(visit.url, chain, self.scope)
         if verdict.verdict != "skipped" and verdict.reason != "login" and is_web(chain.end):
             self.scope.adopt_site(chain.end)
-        if self.setup.access.cookies.header_for(chain.end):
-            self.setup.access.cookies.renew(chain.cookies)
+        jar = self.setup.access.cookies
+        if chain.cookies and jar.header_for(chain.end):
+            jar.renew(chain.cookies)
+            renewed = jar.added_to(Job(chain.end, READ_PAGE), ())
+            self.answers.offer_as_control(renewed, chain.response)
         if chain.response.page:
             # Its links to itself must not lose the cookies that led to it.
             self.answers.responses.setdefault(chain.end, chain.response)
@@ -8636,7 +8675,8 @@ class Crawler:
         visit.verdict = verdict
 
     def announce(self, visit: Visit) -> None:
-        if visit.verdict and self.visitor.is_settled(visit, visit.verdict):
+        may_be_left_over = self.crawl.has_retractions
+        if visit.verdict and self.visitor.is_settled(visit, visit.verdict) and not may_be_left_over:
             verdict, reason = visit.verdict
             label = label_for(reason, visit.chain.response.status)
             self.answers.watcher.found(self.setup.display.link(visit.url), verdict, label)
@@ -8737,7 +8777,8 @@ def anchor_reason(page: Page, fragment: str) -> str:
         return "script"
     if Trait.SOURCE not in page.traits:
         return "anchor"
-    may_be_spelled = any(may_transliterate(each, unquote(fragment)) for each in page.anchors)
+    foreign = itertools.filterfalse(str.isascii, page.anchors)
+    may_be_spelled = any(may_transliterate(each, unquote(fragment)) for each in foreign)
     is_no_slug = re.search("[#^]", unquote(fragment))  # Note-taking programs name blocks so.
     is_open = Trait.DYNAMIC in page.traits or page.kind == "html"
     return "unbuilt" if may_be_spelled or is_no_slug or is_open else "anchor"
@@ -8863,7 +8904,12 @@ class Judge:
                     worst[result.url] = result
         results = [worst[url] for url in sorted(worst)]
         self.places.prepare(r.link for r in results if r.needs_attention and r.own_sources is None)
-        return results
+        return [result for result in results if not self.is_left_over(result)]
+
+    def is_left_over(self, result: Result) -> bool:
+        """Say whether a problem was linked only from a page that was retracted, as an outage's."""
+        is_linked = result.is_problem and result.depth > 0 and result.link in self.crawl.links
+        return self.crawl.has_retractions and is_linked and not result.sources
 
     def result(
         self, link: str, chain: Chain, verdict: Verdict, depth: int, url: str = ""
@@ -8884,7 +8930,7 @@ class Judge:
             depth=depth,
             fails=fails(name, status, bool(new_address), self.crawl.options.fail_on),
             places=self.places,
-            detail=chain.response.detail or None,
+            detail=self.display.redact(chain.response.detail) or None,
             redirects=chain.redirects and [Redirect(n, shown(url)) for n, url in chain.redirects],
             moved_to=new_address and shown(new_address),
         )
@@ -9132,22 +9178,27 @@ def omissions(crawl: Crawl) -> Iterator[str]:
     yield from crawl.setup.tree.git_troubles
 
 
-def pages_read(crawl: Crawl) -> set[str]:
-    """Return the pages whose links were taken, as places name them. A stand-in or a shell
-    does not count, since the real page may still have its links.
+def pages_read(crawl: Crawl) -> dict[str, tuple[str, ...]]:
+    """Return the pages whose links were taken, as places name them, each with the last names of
+    the links that were passed over there. A stand-in or a shell does not count, since the real
+    page may still have its links.
     """
     chains = (chain for chain in crawl.sound_chains() if not chain.has_trait(Trait.DRAWN))
-    urls = {chain.end for chain in chains} & crawl.pages.keys()
-    return set(map(crawl.setup.display.page, urls))
+    read = {}
+    for url in {chain.end for chain in chains} & crawl.pages.keys():
+        unasked = (f for f in crawl.pages[url].flagged if f.flag in (Flag.EXCUSED, Flag.UNCHANGED))
+        read[crawl.setup.display.page(url)] = tuple(name_of(f.link).strip("#") for f in unasked)
+    return read
 
 
-def was_seen(page: str, read: Collection[str], crawl: Crawl) -> bool:
-    """Say whether a run knows all the links of a page: it read it, or it is a file that is gone.
+def would_see(link: str, page: str, read: Mapping[str, tuple[str, ...]], crawl: Crawl) -> bool:
+    """Say whether a run would have met a link on a page: it read it, or it is a file that is gone.
 
-    Only then is a link's absence proof that it was removed.
+    Only then is the link's absence proof that it was removed.
     """
-    is_path = bool(crawl.setup.tree.targets) and not is_web(page)
-    return page in read or (is_path and not os.path.exists(page))
+    if page in read:
+        return not link.partition("#")[0].endswith(read[page])
+    return bool(crawl.setup.tree.targets) and not is_web(page) and not os.path.exists(page)
 
 
 # == Earlier runs ==================================================================================
@@ -9217,8 +9268,8 @@ class Baseline:
         if not result.flag or result.flag.is_resolved:
             return page, re.sub(r"(?i)readme\.md#", "#", link)
         ending = "/" + compiled(r"^(?:\.{0,2}/)+").sub("", link)
-        alike = (old for old in self.by_page.get(page, ()) if f"/{old[1]}".endswith(ending))
-        return next(alike, entry)
+        files = (old for old in self.by_page.get(page, ()) if not old[1].startswith(("/", *WEB)))
+        return next((old for old in files if f"/{old[1]}".endswith(ending)), entry)
 
     def obsolete(self, results: list[Result], keys: BaselineKeys) -> set[Entry]:
         """Return the entries whose problem this run would have seen, and did not."""
@@ -9227,7 +9278,7 @@ class Baseline:
         return {
             (page, link)
             for page, link in self.entries.keys() - current
-            if keys.was_seen(page) and link.partition("#")[0] not in unasked
+            if keys.would_see(link, page) and link.partition("#")[0] not in unasked
         }
 
     def advice(self, results: list[Result], keys: BaselineKeys) -> list[str]:
@@ -9259,7 +9310,7 @@ class BaselineKeys:
         first = next(iter(crawl.visits.values()), Visit(""))
         self.home = {site_of(first.url), site_of(first.chain.end)} - {""}
         self.here = one_word(os.getcwd().replace(os.sep, "/"))
-        self.read = set(map(self.page_key, pages_read(crawl)))
+        self.read = {self.page_key(page): names for page, names in pages_read(crawl).items()}
 
     def web_key(self, url: str) -> str:
         return path_of(url) if site_of(url) in self.home else url
@@ -9287,9 +9338,11 @@ class BaselineKeys:
         link = self.link_key(result)
         return [(self.page_key(source.page), link) for source in result.sources]
 
-    def was_seen(self, page: str) -> bool:
+    def would_see(self, link: str, page: str) -> bool:
+        if page in self.read:
+            return would_see(link, page, self.read, self.crawl)
         is_on_site = page.startswith("/")  # The key of a file is a relative path.
-        return page in self.read or (not is_on_site and was_seen(unquote(page), (), self.crawl))
+        return not is_on_site and would_see(link, unquote(page), {}, self.crawl)
 
 
 # With the patterns, these options decide which links a run meets.
@@ -9305,6 +9358,15 @@ def timestamp(seconds: float) -> str:
 
 def without_parameters(page: str) -> str:
     return re.split("[?;]", page)[0]
+
+
+def full_name(page: str) -> str:
+    """A file is shown as its target was typed, which may differ from one run to the next."""
+    return page if is_web(page) else os.path.abspath(page)
+
+
+def pages_of(problem: Problem) -> set[str]:
+    return {full_name(page) for page in problem.pages.split("\n") if page}
 
 
 def summary_of(results: list[Result]) -> dict[str, int]:
@@ -9324,7 +9386,7 @@ class History:
         patterns = [list(map(as_text, given)) for given in (options.exclude, options.include)]
         self.reach = digest(repr((settings, patterns)))
         self.now = time.time()
-        self.read = pages_read(crawl)
+        self.read = {full_name(page): names for page, names in pages_read(crawl).items()}
         self.past = {problem.link: problem for problem in store.past_problems()}
         self.open: dict[str, Problem] = {}  # What the next run must know, once this one is told.
 
@@ -9338,9 +9400,9 @@ class History:
             before = None  # It was only in doubt, so its death is news.
         since = before.since if before else timestamp(self.now)
         verdict = before.verdict if before else result.verdict
-        known = set(before.pages.split("\n")) - {""} if before else set()
-        pages = {source.page for source in result.sources}
-        unseen = {page for page in known if not was_seen(page, self.read, self.crawl)}
+        known = pages_of(before) if before else set()
+        pages = {full_name(source.page) for source in result.sources}
+        unseen = {page for page in known if not would_see(result.link, page, self.read, self.crawl)}
         # A page with a session's id in its address has another address in every run.
         renamed = set(map(without_parameters, unseen)) & set(map(without_parameters, pages - known))
         added = {page for page in pages - known if without_parameters(page) not in renamed}
@@ -9377,9 +9439,8 @@ class History:
         if problem.link in self.crawl.links:
             page, fragment = anchor_page(self.crawl, problem.link), problem.link.partition("#")[2]
             return bool(fragment and page)
-        pages = problem.pages.split("\n")
-        is_comparable = problem.reach == self.reach and problem.pages
-        return bool(is_comparable) and all(was_seen(page, self.read, self.crawl) for page in pages)
+        seen = [would_see(problem.link, page, self.read, self.crawl) for page in pages_of(problem)]
+        return problem.reach == self.reach and bool(seen) and all(seen)
 
     def save(self) -> None:
         self.store.save_problems(self.open.values())
@@ -9850,14 +9911,13 @@ class Speller:
         return only(other for typo in typos for other in self.by_spelling[typo])
 
 
-def new_address(link: str, chain: Chain) -> str | None:
-    """Return where a link has moved, unless that only stands in for a page that is gone."""
-    old, new = page_name(link), page_name(chain.end)
-    leads_up = (old and old != new and is_home_page(chain.end)) or old.startswith(new + "/")
-    added = dict(parameters_of(chain.end)).keys() - dict(parameters_of(link))
-    is_passing = any(map(compiled(PASSING_KEY).search, added)) or signs_in(chain.end)
-    is_error = compiled(SAYS_ERROR).fullmatch(name_of(new))
-    return None if leads_up or is_passing or is_error or not chain.redirects else moved_to(chain)
+def may_replace(link: str, url: str) -> bool:
+    """Say whether a redirect leads to a link's new address, and not to a stand-in for it."""
+    old, new = page_name(link), page_name(url)
+    leads_up = (old and old != new and is_home_page(url)) or old.startswith(new + "/")
+    added = dict(parameters_of(url)).keys() - dict(parameters_of(link))
+    is_passing = any(map(compiled(PASSING_KEY).search, added)) or signs_in(url)
+    return not (leads_up or is_passing or compiled(SAYS_ERROR).fullmatch(name_of(new)))
 
 
 class Hinter:
@@ -9874,7 +9934,10 @@ class Hinter:
     def with_hint(self, result: Result) -> Result:
         link = result.link
         if result.moved_to:
-            return result._replace(fix=new_address(link, self.crawl.visits[link].chain))
+            chain = self.crawl.visits[link].chain
+            urls = chain.end, (moved_to(chain) or "").partition("#")[0]
+            is_sure = chain.redirects and all(may_replace(link, url) for url in urls)
+            return result._replace(fix=moved_to(chain) if is_sure else None)
         if result.verdict != "broken":
             return result
         if result.reason == "anchor":
@@ -9984,6 +10047,11 @@ class Hinter:
         return any(link not in self.dead for link in self.rooted if not link.endswith("/"))
 
 
+def is_linked_from_afar(path: str) -> bool:
+    """A symbolic link's fixes would break the same addresses in the real file's own folder."""
+    return os.path.dirname(os.path.realpath(path)) != os.path.realpath(os.path.dirname(path))
+
+
 class Patcher:
     """Writes the fixes of a report into copies of its files."""
 
@@ -9997,7 +10065,10 @@ class Patcher:
         for url, page in sorted(self.pages.items()):
             links = page.links if is_file(url) and page.kind in EXTRACTORS else []
             links += [flagged.link for flagged in page.flagged if is_file(url)]
-            if any(link in self.fixes or link.partition("#")[0] in self.fixes for link in links):
+            has_fix = any(
+                link.partition("#")[0] in self.fixes or link in self.fixes for link in links
+            )
+            if has_fix and not is_linked_from_afar(file_path(url)):
                 yield url
 
     def fixed(self, file: str, data: bytes) -> bytes:

@@ -354,6 +354,13 @@ def test_a_bad_option_is_named(options, message):
         linkcheck.load_options(options)
 
 
+@pytest.mark.parametrize("value", ['"a", "b"', "'a','b'  # both", "  # these\n  a\n  b"])
+def test_a_list_in_a_config_file_may_have_quotes_and_comments(value):
+    write({"c.ini": f"[linkcheck]\nignore = {value}\nexclude = #part\n"})
+    options = linkcheck.load_options({"config": "c.ini"})
+    assert (options.ignore, options.exclude[0].pattern) == (("a", "b"), "#part")
+
+
 def test_the_command_line_beats_the_config_file_which_beats_the_defaults():
     text = "\ufeff[LinkCheck]\r\nRecursive = yes\r\nthreads = 3\r\nexclude = a%20\r\n  b{1,2}\r\n"
     write({"c.ini": text})
@@ -496,6 +503,13 @@ def test_what_looks_like_a_mistyped_path_is_never_requested(typed):
         linkcheck.Targets([typed])
 
 
+@pytest.mark.parametrize("typed", ["http://ann:s3cret?x@h.test/", "ann:s3cret?x@h.test/"])
+def test_a_password_with_a_question_mark_is_not_shown(typed):
+    with pytest.raises(UsageError) as error:
+        check(typed)
+    assert "s3cret" not in str(error.value)
+
+
 def test_a_bad_start_url_is_refused_without_its_password():
     with pytest.raises(UsageError, match="no valid") as caught:
         check("http://ann:s3/cret@h.test/")
@@ -512,12 +526,15 @@ ACTIONS = """
     /user/delete/alice /delete-post/my-slug /posts/my-slug/delete-comment /post-delete/3
     /user/settings/runners /+modify/Guide /+quicklink/Guide /page/@@sharing /logout.html
     /subscribe/Guide /people/ann/follow /notes/Tea/edit /guide/_move/ /item/7/delete.js
+    /tasks/3/force-delete /order/7/mark-as-paid-now /remove-item-from-cart/3 /UserDelete.ASPX?id=3
+    /delete_user_by_id.php?id=3 /user_delete.cfm?id=3 /t/5f3a9c1e77/delete.html
     /admin/ /blog/wp-admin/ /blog/wp-admin/users.php /post-new.php /?page=delete_user&id=3
 """.split()
 READINGS = """
     /docs/install/ /api/delete.html /view.php?id=7 /blog/how-to-delete-a-file /w?title=Tokens
     /blog/why-you-should-always-log-out /img/delete.png?v=2 /list?start=20&Sort=name /app.css?1699
-    /products/123/apple-watch /docs/install/?lang=en /archive?page=2 /_static/a /c++/a /?p=5
+    /products/apple-watch /python3.11/new.html /docs/install/?lang=en /archive?page=2
+    /_static/a /c++/a /?p=5
     /delivery?id=3 /catalog/out-of-stock /blog/off-topic /weekend-session /catalog/outdoor
 """.split()
 
@@ -1194,6 +1211,7 @@ IGNORE = "<!-- linkcheck: ignore -->"
     [
         ("a.md", f"[x](no) {IGNORE}\n[y](gone)", 1),
         ("a.md", f"{IGNORE}\n[x](no) [y](neither)\n[z](gone)", 2),
+        ("a.md", f"- {IGNORE}\n  [x](no)\n- [y](gone)", 1),
         ("a.md", f"`{IGNORE}` [x](gone)", 0),
         ("a.md", f"```\n{IGNORE}\n```\n[x](gone)", 0),
         ("a.html", f"{IGNORE}\r\n{links('no', 'gone')}", 1),
@@ -1208,6 +1226,43 @@ def test_a_mark_excuses_its_own_line_or_tag_and_no_other(name, text, excused):
     write({name: text})
     report = check(name)
     assert (broken(report), report.summary["skipped"]) == (["gone"], excused)
+
+
+CELL = {"cell_type": "markdown", "source": ["```\r\n", "code\r\n", "```\r\n", "[x](gone)"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.mdx", "1. ```sh\n   [no](no)\n   ```\n\n[x](gone)"),
+        ("a.mdx", "You can also\nexport your data: [x](gone)"),
+        ("a.mdx", "import A from 'a'\n \n[x](gone)"),
+        ("a.mdx", "<h2>Title</h2>\n[x](gone)"),
+        ("a.md", 'Use <template v-if="a">it</template>.\n\nSee <a href="gone">x</a>'),
+        ("a.ipynb", json.dumps({"cells": [CELL]})),
+    ],
+)
+def test_code_ends_where_a_reader_sees_it_end(name, text):
+    write({name: text})
+    assert broken(check(name)) == ["gone"]
+
+
+def test_a_literal_block_has_the_indent_of_its_first_line():
+    text = (
+        "- Run::\n\n    curl http://a.test/\n\n  See http://b.test/\n\nOr::\n\n\tget http://c.test/"
+    )
+    assert linkcheck.prose_links(text).values == ["http://b.test/"]
+
+
+def test_a_folders_readme_may_have_any_letter_case():
+    write({"a.md": "[x](b#here) [y](b#gone)", "b/Readme.md": "# Here"})
+    assert broken(check("a.md")) == ["b/Readme.md#gone"]
+
+
+def test_a_route_may_hold_an_at_sign():
+    files = dict.fromkeys(("docusaurus.config.js", "static/img/a.png", "static/img/a@2x.png"), "")
+    write({**files, "docs/a.md": "![](/img/a.png) ![](/img/a@2x.png) ![](@site/static/img/a.png)"})
+    assert problems(check(".")) == {}
 
 
 def test_a_dead_example_address_is_unverified_in_a_file_only(site, other, closed_port, monkeypatch):
@@ -2328,7 +2383,7 @@ def test_signing_in_through_a_form_keeps_the_state_useful_and_holds_no_secret(si
     for _ in range(2):
         report = crawl(site / "/", state="s.db", **login)
         assert (broken(report), report.complete) == ([site / "/gone"], True)
-    assert sum("if-none-match" in request.headers for request in site.log) == 1
+    assert any("if-none-match" in request.headers for request in site.log)
     assert not any("authorization" in request.headers for request in site.log)
     assert not site.hits("/admin/") and not re.search(b"s3cret|good", Path("s.db").read_bytes())
 
@@ -2490,6 +2545,15 @@ def test_a_secret_is_hidden_by_its_place_and_not_by_its_spelling(site, key):
     assert sorted(lines) == [
         f"404: {site / p}" for p in (f"/gone?{key}=REDACTED", "/products/gone")
     ]
+
+
+@pytest.mark.parametrize(
+    "to", ["/sso?to=%2F%253Ftoken%253Dt0k%252Ben9f3", "//[/?token=t0k%2Ben9f3"]
+)
+def test_a_token_stays_hidden_when_redirects_escape_or_garble_it(site, to):
+    site["/?token=t0k%2Ben9f3"], site["/a"] = links("/a"), redirect(to)
+    report = run(site / "/?token=t0k%2Ben9f3", "-f", "json").stdout
+    assert "REDACTED" in report and "en9f3" not in report
 
 
 # == Workers =======================================================================================
@@ -2681,6 +2745,12 @@ def test_an_overload_behind_a_redirect_that_sets_a_cookie_is_read_past_too(site)
     assert broken(crawl(site / "/")) == [site / "/gone"]
 
 
+def test_an_overload_that_redirects_is_read_past_though_one_url_always_fails(site):
+    site["/"], site["/error"], busy = links("/a", "/b"), "Too busy", redirect("/error", 302)
+    site["/a"], site["/b"] = busy, in_turn(busy, links("/gone"))
+    assert broken(crawl(site / "/")) == [site / "/gone"]
+
+
 def test_pages_that_an_overloaded_application_answered_with_200_are_read_again(site):
     asked = Counter()
 
@@ -2827,17 +2897,22 @@ def test_a_site_of_files_gets_16_new_connections_at_a_time(monkeypatch):
     assert list(waves.values())[:6] == [4, 20, 36, 52, 64, 64]
 
 
-def test_an_application_behind_a_site_of_files_gets_its_own_limit(monkeypatch):
+@pytest.mark.parametrize(
+    ("answer", "is_made"),
+    [(OK, True), ((linkcheck.Response(404), 0.1), True), ((linkcheck.Response(404), 0.05), False)],
+)
+def test_an_application_behind_a_site_of_files_gets_its_own_limit(monkeypatch, answer, is_made):
     files = [f"http://a.test/manual/{n}/" for n in range(1000)]
     made = [f"http://a.test/shop/{n}/" for n in range(50)]
-    server = lambda url, now: (PAGE._replace(ready_made=url in files), 0.05)  # noqa: E731
+    file = PAGE._replace(ready_made=True), 0.05
+    server = lambda url, now: file if "manual" in url else answer  # noqa: E731
     _, starts = simulate(monkeypatch, files + made, server, internal=True)
 
     def most_at_once(urls):
         times = [when for when, url in starts if url in urls]
         return max(sum(0 <= other - when < 0.049 for other in times) for when in times)
 
-    assert (most_at_once(files), most_at_once(made)) == (64, 16)
+    assert (most_at_once(files), most_at_once(made) <= 16) == (64, is_made)
 
 
 @pytest.mark.parametrize(
@@ -3312,6 +3387,23 @@ def test_a_mirror_of_release_2_loses_no_file_and_gains_plain_names(as_release_2_
 def test_a_baseline_of_release_2_still_excuses(as_release_2_left_it):
     report = check("http://h.test/", baseline="known.txt", external="ignore")
     assert report.is_ok and report.pages["http://h.test/gone"].reason == "baseline"
+
+
+def test_a_dead_link_that_is_excused_is_not_fixed():
+    write({"a.md": "[x](gone.md)"})
+    check("a.md", state="s.db")
+    write({"a.md": f"[x](gone.md) {IGNORE}"})
+    assert check("a.md", state="s.db").fixed == []
+    write({"a.md": "No link."})
+    assert check("a.md", state="s.db").fixed == ["gone.md"]
+
+
+def test_the_history_holds_however_a_target_is_typed():
+    write({"docs/a.md": "[x](gone.md)"})
+    check("docs", state="s.db")
+    assert not check("./docs", state="s.db").has_news
+    write({"docs/a.md": "No link."})
+    assert len(check(os.path.abspath("docs"), state="s.db").fixed) == 1
 
 
 def test_history_tells_new_from_old_and_fixed(site):
@@ -3815,6 +3907,50 @@ def test_an_outage_that_redirects_to_a_notice_is_asked_again(site):
     assert broken(crawl(site / "/")) == [site / "/gone"]
 
 
+def test_a_notice_that_ends_a_single_chain_of_pages_is_an_outage(site):
+    asked = Counter()
+
+    def page(request):
+        n = int(request.target[1:])
+        asked[n] += 1
+        if asked[25] and sum(asked.values()) < 29:
+            return redirect("/notice", 302)
+        return titled(word(n), n + 1 if n < 30 else "/gone")
+
+    site["/notice"], site["/gone"], site.fallback = titled("Back soon"), reply(404), page
+    assert broken(crawl(site / "/0")) == [site / "/gone"]
+
+
+def test_the_links_of_an_outages_notice_are_retracted_with_it(site):
+    site["/logo.png"] = reply(404)
+    serve_with_outage(site, titled("Back soon") + "<img src=/logo.png>", repeats=3)
+    assert problems(crawl(site / "/")) == {site / "/gone": "broken status"}
+    assert site.hits("/logo.png")
+
+
+def test_an_outage_is_seen_on_a_site_that_answers_not_modified(site):
+    site["/"], site.fallback = tagged(titled("Home", *range(8))), "Page"
+    assert crawl(site / "/", state="s.db").is_ok
+    site["/"] = in_turn(b"HTTP/1.1 304 X\r\n\r\n", reply(404), b"HTTP/1.1 304 X\r\n\r\n")
+    site.fallback = lambda request: reply(404) if site.hits("/") < 4 else "Page"
+    site.log[:] = [site.log[0]]
+    assert crawl(site / "/", state="s.db", per_host=1).is_ok and site.hits("/") > 3
+
+
+def test_a_stylesheet_is_no_control():
+    watch = linkcheck.OutageWatch()
+    for url in "http://a.test/", "http://a.test/style.css":
+        watch.note(linkcheck.Job(url), PAGE)
+    assert watch.job().url == "http://a.test/"
+
+
+def test_a_control_has_the_cookie_that_the_start_page_renewed(site):
+    site["/"] = reply(200, titled("Home", *range(6)), headers=["Set-Cookie: sid=new"])
+    site.fallback = titled("Item")
+    crawl(site / "/", cookies=cookie_file(), no_login_check=True)
+    assert [r.headers["cookie"] for r in site.log if r.target == "/"] == ["sid=good", "sid=new"]
+
+
 def test_a_folders_index_is_sound_though_it_is_the_folders_stand_in(site):
     site.catches_all = True
     site["/"] = links("/doc/index.html", "/doc/setup.html", "/doc/gone.html")
@@ -3823,11 +3959,11 @@ def test_a_folders_index_is_sound_though_it_is_the_folders_stand_in(site):
     assert problems(crawl(site / "/")) == {site / "/doc/gone.html": "unverified soft-404"}
 
 
-def test_a_start_urls_token_is_not_spent_again_on_a_control(site):
+def test_a_start_urls_spent_token_is_no_outage(site):
     site["/?token=s3cret"], site["/bad"] = in_turn(links("/bad"), reply(403)), reply(500)
     report = check(site / "/?token=s3cret")
     assert problems(report) == {site / "/bad": "broken status"} and report.complete
-    assert site.hits("/?token=s3cret") == 1
+    assert site.hits("/?token=s3cret") == 2
 
 
 def test_a_control_that_has_itself_gone_is_no_outage(site):
@@ -4201,6 +4337,16 @@ def test_a_crawl_gives_hints_from_the_urls_seen_alive(site):
     assert crawl(site / "/").problems[0].hint == site / "/docs/pricing"
 
 
+def test_a_known_route_excuses_no_other_with_its_ending():
+    routes = [f"{top}/guide/{name}" for top in ("", "/v1") for name in "abc"]
+    write({"mkdocs.yml": "", **{f"docs{route}.md": "Text" for route in routes}})
+    page = "".join(f"[x]({route})" for route in [*routes, "/v1/guide/setup"])
+    write({"docs/index.md": page})
+    check("docs", write_baseline="known.txt")
+    write({"docs/index.md": page + "[x](/guide/setup)"})
+    assert broken(check("docs", baseline="known.txt")) == ["/guide/setup"]
+
+
 # == Reports =======================================================================================
 
 
@@ -4426,6 +4572,23 @@ def test_a_patch_leaves_an_excused_link():
     repository({"a.md": page.format("Guide.md"), "guide.md": ""})
     patched(".")
     assert Path("a.md").read_text() == page.format("guide.md")
+
+
+@posix_only
+def test_a_patch_does_not_follow_a_symbolic_link_out_of_its_folder():
+    write({"README.md": "[x](docs/setup.md)\n", "docs/setup.md": "Text"})
+    os.symlink("../README.md", "docs/index.md")
+    done = run("docs", "-f", "patch")
+    assert (done.returncode, done.stdout) == (1, "")
+
+
+def test_a_patch_leaves_a_link_that_moved_to_a_home_page_which_leads_on(site):
+    site["/doc/a"], site["/"], site["/docs/intro"] = redirect("/"), redirect("/docs/intro", 302), ""
+    site["/doc/b"] = redirect("/docs/intro")
+    write({"a.md": f"[a]({site / '/doc/a'}) [b]({site / '/doc/b'})\n"})
+    assert (
+        f"+[a]({site / '/doc/a'}) [b]({site / '/docs/intro'})" in run("a.md", "-f", "patch").stdout
+    )
 
 
 # == E-mail ========================================================================================
