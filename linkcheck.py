@@ -2100,9 +2100,10 @@ class BlockFinder:
         if self.kind == "fence" and not self.containers and "```" not in line and "~~~" not in line:
             return
         wide = line.expandtabs(4).rstrip(" ")
-        is_listed_fence = self.kind == "fence" and self.containers  # Its indent keeps it open.
-        if (self.is_mdx or self.open_components) and not is_listed_fence:
-            wide = wide.lstrip(" ")
+        if self.is_mdx or self.open_components:
+            # Indents mean nothing here, but a fence stays within the list item that opened it.
+            is_listed_fence = self.kind == "fence" and QUOTE not in self.containers
+            wide = " " * sum(self.containers if is_listed_fence else ()) + wide.lstrip(" ")
         column, kept = self.continue_containers(wide)
         continues = kept == len(self.containers)
         if continues and self.kind == "fence":

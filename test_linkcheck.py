@@ -1235,6 +1235,7 @@ CELL = {"cell_type": "markdown", "source": ["```\r\n", "code\r\n", "```\r\n", "[
     ("name", "text"),
     [
         ("a.mdx", "1. ```sh\n   [no](no)\n   ```\n\n[x](gone)"),
+        ("a.mdx", "- a\n    - ```sh\n      [no](no)\n      ```\n    - [x](gone)"),
         ("a.mdx", "You can also\nexport your data: [x](gone)"),
         ("a.mdx", "import A from 'a'\n \n[x](gone)"),
         ("a.mdx", "<h2>Title</h2>\n[x](gone)"),
