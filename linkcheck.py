@@ -70,6 +70,13 @@ A script is compiled at every start, so modules that only some runs need are imp
 
 from __future__ import annotations
 
+import sys
+
+# Half the time that imports take goes to what the library's own modules import and we never use.
+# The setting is the whole process's, so a program that imports this file is left alone.
+if __name__ == "__main__" and sys.version_info >= (3, 15):
+    sys.set_lazy_imports("all")
+
 import argparse
 import base64
 import bisect
@@ -97,7 +104,6 @@ import re
 import signal
 import socket
 import struct
-import sys
 import threading
 import time
 import traceback
@@ -288,6 +294,13 @@ READ_NOTHING, READ_PAGE, READ_SITEMAP, READ_TEXT = range(4)
 Found = tuple[int, str, str, str, str]
 
 
+class Mark(enum.Enum):
+    """What a link's tag may say about it."""
+
+    IGNORE = "it is not to be checked"
+    CONTROL = "it is only there for a script to act on"
+
+
 class Links:
     """What an extractor has found in one document so far. The links are kept in columns."""
 
@@ -301,7 +314,8 @@ class Links:
         self.anchors: list[str] = []
         self.sheets: list[str] = []
         self.traits: set[str] = set()
-        self.has_marks = True  # False spares a search for ignore comments and marked tags.
+        self.marks: dict[str, Mark] = {}  # By the tag as written.
+        self.may_have_ignore_comment = True  # False spares a search of the whole text.
         self.base: str | None = None
         self.title: str | None = None
         self.refresh: str | None = None
@@ -334,6 +348,10 @@ class Links:
     def add_at(self, line: int, column: int, tag: str, value: str, written: str) -> None:
         self.line, self.column = line, column
         self.add([(0, tag, value, written, "")], "")
+
+    def marked(self, mark: Mark) -> set[int]:
+        tags = {written for written, its_mark in self.marks.items() if its_mark is mark}
+        return {n for n, written in enumerate(self.written) if written in tags} if tags else set()
 
     def offsets_in(self, text: str) -> list[int]:
         starts = [0, *(match.end() for match in compiled("\n").finditer(text))]
@@ -1530,7 +1548,6 @@ PREVIEW_IMAGES = word_set(
 )
 # A <link> with one of these only names something, or a server that takes no GET.
 NO_LINK_RELATION = r"preconnect|dns-prefetch|pingback|profile|schema\..*"
-MARKS = "role", "onclick", "data-remote", "data-linkcheck"  # They change how a link is judged.
 UPGRADE_POLICY = "upgrade-insecure-requests"
 RAW_TEXT = word_set("script style textarea title xmp iframe noembed noframes plaintext")
 NOTABLE_TAGS = {*LINK_ATTRIBUTES, *RAW_TEXT, "base", "svg", "template"}
@@ -1561,7 +1578,7 @@ ATTRIBUTES_BUT = rf"""(?:[ \t\n]+{POSSESSIVE}(?:
     | style="[^"(&@]*(?:(?<![lLtT])\([^"(&@]*){{0,4}}"  # Neither url( nor image-set( nor @import.
     )){{0,32}}{POSSESSIVE}"""
 DULL_ATTRIBUTES = ATTRIBUTES_BUT % "data-(?:turbo-)?method"
-UNMARKED = ATTRIBUTES_BUT % "|".join(["data-(?:turbo-)?method", *MARKS])
+UNMARKED = ATTRIBUTES_BUT % "role|onclick|data-(?:(?:turbo-)?method|remote|linkcheck)"
 DULL_END = rf"{DULL_ATTRIBUTES}[ \t\n]*/?>"
 CAPTURED_VALUE = rf"""=["']?(
       (?<=")[^"]*(?=") | (?<=')[^']*(?=') | (?<==)[^{SPACE}"'>][^{SPACE}>]*(?![^{SPACE}>])
@@ -1676,6 +1693,14 @@ def element_traits(tag: str, attributes: dict[str, str]) -> Iterator[str]:
         yield Trait.SIGN_IN
     if tag == "meta" and UPGRADE_POLICY in attributes.get("content", "").lower():
         yield Trait.UPGRADES
+
+
+def mark_in(attributes: dict[str, str]) -> Mark | None:
+    if attributes.get("data-linkcheck", "").lower() == "ignore":
+        return Mark.IGNORE
+    has_other_role = not attributes.get("role", "link").lower().startswith(("link", "doc-"))
+    has_handler = "onclick" in attributes or "data-remote" in attributes
+    return Mark.CONTROL if has_other_role or has_handler else None
 
 
 def changes_password(attributes: dict[str, str]) -> bool:
@@ -1893,7 +1918,7 @@ class LinkParser:
         if markup.name == "/template" and self.open_templates:
             self.open_templates -= 1
         if not markup.name and "linkcheck" in text[markup.start : markup.end].lower():
-            self.links.has_marks = True
+            self.links.may_have_ignore_comment = True
         if not markup.name[:1].isalpha():  # Only start tags matter.
             return
         element = element_of(text[markup.start : markup.end])
@@ -1919,7 +1944,8 @@ class LinkParser:
             label = html.escape(attributes["alt"][:300]) if "alt" in attributes else ""
         written = text[markup.start : min(markup.end, markup.start + 1000)]
         self.found += [(markup.start, kind, value, written, label) for kind, value in links]
-        self.links.has_marks |= not attributes.keys().isdisjoint(MARKS)
+        if mark := mark_in(attributes):
+            self.links.marks[written] = mark
         if tag == "link" and "stylesheet" in attributes.get("rel", "").lower():
             self.links.sheets += [value for _, value in links]
         elif tag == "meta" and is_refresh(attributes) and is_prompt(attributes.get("content", "")):
@@ -1936,7 +1962,7 @@ class LinkParser:
 
 def html_links(chunks: Iterable[str], xml: bool = False, texts: bool = True) -> Links:
     parser = LinkParser(xml, texts)
-    parser.links.has_marks = False
+    parser.links.may_have_ignore_comment = False
     for chunk in chunks:
         parser.feed(chunk)
     return parser.close()
@@ -2622,8 +2648,10 @@ def markdown_links(text: str, is_source: bool = False, is_mdx: bool = False) -> 
         text = compiled(PLACEHOLDER).sub(lambda m: m[0].replace(" ", SPACE_IN_PLACEHOLDER), text)
     document = BlockFinder(text, is_source, is_mdx)
     links = links_in_blocks(document, text, other_links(document.blocks) if is_source else ())
-    for column in (links.values, links.written, links.texts) if has_placeholders else ():
-        column[:] = [cell.replace(SPACE_IN_PLACEHOLDER, " ") for cell in column]
+    if has_placeholders:
+        for column in links.values, links.written, links.texts:
+            column[:] = [cell.replace(SPACE_IN_PLACEHOLDER, " ") for cell in column]
+        links.marks = {tag.replace(SPACE_IN_PLACEHOLDER, " "): m for tag, m in links.marks.items()}
     if is_source or is_mdx:
         links.anchors += front_matter(text).get("title", ())
     if is_source:
@@ -2692,6 +2720,7 @@ def notebook_links(text: str) -> Links:
             starts = (offsets[offset] for offset in inner.offsets_in(cell))
             found += zip(starts, inner.tags, inner.values, inner.written, inner.texts)
             links.anchors += inner.anchors
+            links.marks |= inner.marks
     except (ValueError, LookupError, TypeError, RecursionError):
         raise Unreadable("protocol", "not a Jupyter notebook of version 4") from None
     links.add(sorted(found), text)
@@ -3111,9 +3140,6 @@ def looks_like_html(head: bytes) -> bool:
 ASSET_TAGS = "script", "img", "source", "style"
 BLOCKED_TAGS = "script", "frame", "iframe"  # An https page cannot load these or sheets by http.
 PLACEHOLDER_MARK = r"\{[{%]|\$\{|<[?%]|%[A-Z][A-Z_]{2,}%(?![\dA-F]{2})|(?m:^\{.*\}$)"
-# Attributes that mark a link as a script's control. role="link" and role="doc-..." do not.
-CONTROL_ATTRIBUTE = r"""(?i)\s(?:onclick|data-remote|role(?!=["']?(?:doc-|link)))\s*="""
-IGNORE_ATTRIBUTE = r"""(?i)\sdata-linkcheck\s*=\s*["']?ignore(?![-\w])"""
 IGNORE_HINT = r":(?<=(?i:linkcheck):)"  # Starting at the colon makes a search seven times as quick.
 IGNORE_COMMENT = r"(?i)(?:<!--|\{/\*) *linkcheck: *ignore(?: [^<>\n]{0,200}?)?(?:-->|\*/\})"
 
@@ -3297,12 +3323,11 @@ def flags_by_context(links: Links, body: Body, text: str) -> dict[int, Flag]:
         flags.update(dict.fromkeys(blocked(links), Flag.MIXED))
     if is_file(body.url):
         flags.update(dict.fromkeys(unfilled(links, body.packages), Flag.TEMPLATE))
-    if links.has_marks:
-        lines = set(excused_lines(text)) if compiled(IGNORE_HINT).search(text) else ()
-        excused = [n for n, line in enumerate(links.lines) if line in lines]
-        excused += matching(IGNORE_ATTRIBUTE, links.written, "linkcheck")
-        flags.update(dict.fromkeys(excused, Flag.EXCUSED))
-    return flags
+    excused = links.marked(Mark.IGNORE)
+    if links.may_have_ignore_comment and compiled(IGNORE_HINT).search(text):
+        lines = set(excused_lines(text))
+        excused.update(n for n, line in enumerate(links.lines) if line in lines)
+    return flags | dict.fromkeys(excused, Flag.EXCUSED)
 
 
 def unchanged(links: Links, absolute: list[str], new_lines: Collection[int]) -> Iterator[int]:
@@ -3315,7 +3340,7 @@ def unchanged(links: Links, absolute: list[str], new_lines: Collection[int]) -> 
 
 def control_links(links: Links, absolute: list[str]) -> list[str]:
     """Return the links whose every occurrence on a page is a control for a script."""
-    controls = matching(CONTROL_ATTRIBUTE, links.written, *MARKS)
+    controls = links.marked(Mark.CONTROL)
     plain = {link for n, link in enumerate(absolute) if n not in controls} if controls else ()
     return sorted({absolute[n] for n in controls}.difference(plain))
 
@@ -3400,7 +3425,7 @@ class PageReader:
             frozenset(links.anchors),
             flagged=[Flagged(n, flag, link) for n, (flag, link) in sorted(flags.items())],
             sheets=list(filter(None, map(link_of.get, links.sheets))),
-            controls=control_links(links, absolute) if links.has_marks else (),
+            controls=control_links(links, absolute),
             padded=list(padded) if self.options.strict else (),
             rooted=list(set(rooted)) if is_file(body.url) and not body.is_source else (),
             refresh=link_of.get(links.refresh or "") or None,
@@ -9581,8 +9606,8 @@ def remedy_for(result: Result) -> str:
         return result.detail or "--root"
     if result.reason == "ignored" and result.internal and not result.redirects:
         return "--internal"
-    *_, advice, remedy = REASONS[result.reason or ""]
-    return remedy or advice[0].lower() + advice[1:-1]
+    reason = REASONS[result.reason or ""]
+    return reason.remedy or reason.advice[0].lower() + reason.advice[1:-1]
 
 
 FEW_PLACES = 5
@@ -11216,6 +11241,8 @@ def main(arguments: Sequence[str]) -> int:
 
 def command() -> NoReturn:
     """The entry point, which has the process to itself."""
+    if sys.version_info >= (3, 15):
+        sys.set_lazy_imports("normal")  # What only some runs need is imported late in any case.
     gc.set_threshold(100_000, 100)  # A crawl makes millions of objects and next to no cycles.
     with contextlib.suppress(RuntimeError, ValueError):
         threading.stack_size(1 << 20)  # There may be hundreds, and none goes deep.

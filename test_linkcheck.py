@@ -1211,6 +1211,12 @@ IGNORE = "<!-- linkcheck: ignore -->"
     [
         ("a.md", f"[x](no) {IGNORE}\n[y](gone)", 1),
         ("a.md", f"{IGNORE}\n[x](no) [y](neither)\n[z](gone)", 2),
+        (
+            "a.md",
+            '<a title="{{ t }}" data-linkcheck=ignore href=no>x</a> [y](gone) [z]({{ z }})',
+            2,
+        ),
+        ("a.html", '<a title="see data-linkcheck=ignore" href=gone>', 0),
         ("a.md", f"- {IGNORE}\n  [x](no)\n- [y](gone)", 1),
         ("a.md", f"`{IGNORE}` [x](gone)", 0),
         ("a.md", f"```\n{IGNORE}\n```\n[x](gone)", 0),
