@@ -496,7 +496,8 @@ class Response(NamedTuple):
             lacks_survey = job.survey and not page.fingerprints
             if lacks_survey or (job.wants_words and page.words is None):
                 return False
-        return self.covers >= job.read
+        is_unsaved = job.save and self.status == 200 and self.saved is None
+        return self.covers >= job.read and not is_unsaved
 
 
 class Flag(enum.Enum):
@@ -2744,6 +2745,7 @@ def prose_links(text: str) -> Links:
 # == Sitemaps and robots ===========================================================================
 
 SITEMAP_KINDS = "urlset", "sitemapindex"
+SITEMAP_START = rb"\s*(?:<\?[^>]*>\s*){0,9}<(?:urlset|sitemapindex)\b"
 SITEMAP_SIZE = 50 * 2**20  # The most that the protocol allows.
 
 
@@ -3354,8 +3356,10 @@ class PageReader:
 
     def read(self, body: Body, chunks: Iterable[bytes], job: Job) -> Page | None:
         """None means that the body turned out not to be of its kind."""
-        head, rest = split_head(chunks, ROBOTS_SIZE if body.kind == "text" else CHUNK)
-        if body.kind == "sitemap":
+        most_text = ROBOTS_SIZE if job.purpose == "robots" else self.options.max_page_size
+        head, rest = split_head(chunks, most_text if body.kind == "text" else CHUNK)
+        # A script that makes a sitemap often leaves its type at the default, which is HTML.
+        if body.kind == "sitemap" or (job.read == READ_SITEMAP and re.match(SITEMAP_START, head)):
             return self.read_sitemap(body, head, rest)
         codec = charset_of(head, body.headers.get("content-type", ""), body.kind)
         head = head.removeprefix(byte_order_mark(head))
@@ -5665,7 +5669,7 @@ class Connection(http.client.HTTPConnection):
 
 
 def proxy_refusal(status: int) -> Unreadable:
-    reason = "offline" if status == 407 else "connect"  # 407 is about us, not about the link.
+    reason = {403: "refused", 407: "offline"}.get(status, "connect")  # Neither is about the link.
     return Unreadable(reason, f"the proxy answered {status}", transient=status in (502, 504))
 
 
@@ -5808,7 +5812,8 @@ def needs_whole(job: Job, response: Response, options: Options) -> bool:
     """Say whether a peek has left its question open. Only a GET may declare a link dead."""
     if (response.status or 999) < 300 or response.status == 304:
         return not response.answers(job)
-    is_clear = response.location or response.retryable or response.status in (404, 410)
+    is_busy = response.transient or response.status in (429, 503)
+    is_clear = response.location or is_busy or response.status in (404, 410)
     return options.method == "head" or not is_clear
 
 
@@ -8262,7 +8267,6 @@ def held_back(visits: Iterable[Visit]) -> list[str]:
 # to a Chain and a verdict, and the Crawler goes on from the pages that it may follow. What that
 # returns is plain data, from which the later sections make the report.
 
-UNREACHABLE = "dns", "connect", "timeout", "host-down"
 MOST_HALVINGS = 6  # They take the widest window down to one request.
 SETTLING_TIME = 1.0  # Seconds for which a verdict is kept from the watcher, as an outage may show.
 
@@ -8334,6 +8338,12 @@ def lookalikes(crawl: Crawl) -> dict[str, list[Visit]]:
     return groups
 
 
+def is_unreached(response: Response) -> bool:
+    """Say whether a request never got to its host. A refusal without a status is a proxy's."""
+    reasons = "dns", "connect", "timeout", "host-down", "refused"
+    return response.error in reasons and not response.status
+
+
 def is_offline(crawl: Crawl, navigator: Navigator) -> bool:
     """Say whether three or more other hosts were tried, and not one was reached.
 
@@ -8344,12 +8354,12 @@ def is_offline(crawl: Crawl, navigator: Navigator) -> bool:
     asked = [chain for chain in answered if not crawl.scope.is_internal(chain.end)]
     fresh = [chain for chain in asked if not chain.response.cached]
     hosts = {endpoint_of(chain.end)[0] for chain in fresh}
-    if len(hosts) < 3 or any(chain.response.error not in UNREACHABLE for chain in fresh):
+    if len(hosts) < 3 or not all(is_unreached(chain.response) for chain in fresh):
         return False
     cached = {site_of(chain.end): chain.end for chain in asked if chain.response.cached}
     follow = functools.partial(navigator.follow_test, "network")
     tests = navigator.wait_for(list(cached.values())[:3], follow).values()
-    return all(chain.response.error in UNREACHABLE for chain in tests)
+    return all(is_unreached(chain.response) for chain in tests)
 
 
 class Visitor:
@@ -8977,7 +8987,7 @@ class Judge:
             is_ignored = Role.START not in visit.roles and self.tree.git_ignores(chain.end)
             return verdict_for("git-ignored") if is_ignored and visit.url in self.shared else OK
         if verdict.verdict != "skipped" and not self.scope.is_internal(chain.end):
-            if self.crawl.is_offline and response.error in UNREACHABLE:
+            if self.crawl.is_offline and is_unreached(response):
                 return verdict_for("offline")
             if verdict.verdict == "broken" and self.tree.targets and is_example(chain):
                 return verdict_for("example")
@@ -10916,8 +10926,9 @@ def finish_mirror(
         return
     if crawl.stopped and crawl.options.has_session and not crawl.is_signed_in:
         return
-    sizes = {chain.end: chain.response.saved for chain in crawl.sound_chains()}
-    mirror.commit({url: size for url, size in sizes.items() if size is not None})
+    sizes = ((chain.end, chain.response.saved) for chain in crawl.sound_chains())
+    # A URL that was fetched with and without a cookie has two sizes, and the file of one.
+    mirror.commit({url: size for url, size in sizes if size is not None and mirror.find(url, size)})
     if not crawl.stopped:
         mirror.discard(mirror.staging)
     if mirror.converts and may_convert:

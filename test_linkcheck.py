@@ -890,6 +890,13 @@ def sitemap(kind, *urls):
     return f"{text}{entries}</{kind}>".encode()
 
 
+def test_a_sitemap_that_is_served_as_html_is_known_by_its_start(site):
+    site["/robots.txt"] = reply(200, f"Sitemap: {site / '/map.php'}", "text/plain")
+    site["/"], site["/map.php"] = "Home", reply(200, sitemap("urlset", site / "/gone"))
+    reports = check(site / "/", sitemap=True), check(site / "/map.php")
+    assert list(map(broken, reports)) == [[site / "/gone"]] * 2
+
+
 def test_sitemaps_are_found_through_robots_and_reveal_orphans(site):
     site["/robots.txt"] = reply(200, f"Sitemap: {site / '/index.xml'}", "text/plain")
     site["/index.xml"] = reply(200, sitemap("sitemapindex", site / "/map.xml.gz"), "text/xml")
@@ -1813,6 +1820,21 @@ def mirrored(site):
     return {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
 
 
+def test_a_mirror_has_a_file_that_was_first_read_for_another_purpose(site):
+    site["/"] = links("/sitemap.xml")
+    site["/sitemap.xml"] = reply(200, sitemap("urlset", site / "/"), "text/xml")
+    check(site / "/", mirror="m", sitemap=True)
+    assert set(mirrored(site)) == {"index.html", "sitemap.xml"}
+
+
+@pytest.mark.parametrize("order", [("/old", "/a.html"), ("/a.html", "/old")])
+def test_a_mirror_has_a_page_that_differs_with_a_cookie(site, order):
+    site["/"], site["/old"] = links(*order), redirect("/a.html", headers=["Set-Cookie: seen=1"])
+    site["/a.html"] = lambda request: "Page" if "cookie" in request.headers else "Page and banner"
+    check(site / "/", mirror="m", per_host=1)
+    assert set(mirrored(site)) == {"index.html", "a.html"}
+
+
 def test_a_mirror_holds_the_bytes_of_internal_files_within_its_prefix(site, other):
     blob = random.Random(5).getrandbits(8 * 300_000).to_bytes(300_000, "big")
     page = links("big.bin", "/outside.html", other / "/x.html", "gone.html") + "\r\n"
@@ -2251,6 +2273,20 @@ def test_our_own_bug_is_raised_and_never_a_verdict(site, monkeypatch):
         check(site / "/")
 
 
+def test_a_failure_to_serve_one_byte_is_confirmed_by_a_whole_request(site):
+    site["/"] = links("/a.pdf")
+    site["/a.pdf"] = lambda r: reply(500 if "range" in r.headers else 200, "PDF", "application/pdf")
+    assert problems(check(site / "/")) == {}
+
+
+@pytest.mark.parametrize(("hosts", "reason"), [("a", "refused"), ("abc", "offline")])
+def test_a_proxy_that_forbids_a_host_condemns_no_link(other, monkeypatch, hosts, reason):
+    monkeypatch.setenv("https_proxy", other / "")
+    other.fallback, urls = reply(403), [f"https://{host}.test/" for host in hosts]
+    write({"a.html": links(*urls)})
+    assert problems(check("a.html")) == dict.fromkeys(urls, f"unverified {reason}")
+
+
 # == Logins ========================================================================================
 
 
@@ -2383,6 +2419,13 @@ def serve_login_form(site, action="/session"):
     site["/session"] = sign_in
     site["/"] = lambda request: page(request) if is_member(request) else redirect("/login", 302)
     return {"login": site / "/login", "username": "ann", "password": "s3cret ü"}
+
+
+def test_a_login_form_may_come_late_in_a_large_page(site):
+    login = serve_login_form(site)
+    form = site.routes["/login"].partition(b"\r\n\r\n")[2]
+    site["/login"] = reply(200, b" " * 600_000 + form, headers=["Set-Cookie: pre=1"])
+    assert check(site / "/", **login).complete
 
 
 def test_signing_in_through_a_form_keeps_the_state_useful_and_holds_no_secret(site):
