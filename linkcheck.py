@@ -1276,7 +1276,8 @@ SIGN_IN = r"(?:wp |service ?|(?:special )?user ?)?(?:log|sign) ?(?:in|on)|sso"
 SCRIPT_ENDING = r"(?i)\.(?:php\d?|[sx]?html?|as[ph]x?|jspa?|cgi|pl|py|do|action)$"
 # A number, or a long string with a digit in it, such as a hash or a token.
 ID = r"\d+|(?=\D*\d)[-\w%+=.]{8,}"
-RECORD_ID = r"(?i)\d+|(?=\D*\d)[-\da-f]{8,}"  # In a path, where python3.11 is no id.
+RECORD_ID = r"(?i)\d+|(?=\D*\d)(?=.*[a-f])[-\da-f]{8,}"  # In a path, where python3.11 is no id.
+DATED_PATH = r"/(?:19|20)\d\d/[01]\d/"  # Its numbers are no ids either.
 
 
 def words_in(name: str) -> list[str]:
@@ -1306,28 +1307,29 @@ def signs_in(url: str) -> bool:
     return not is_asset(url) and any(map(says_sign_in, names))
 
 
-def is_command(previous_name: str, name: str, next_name: str) -> bool:
+def is_command(name: str, next_name: str, has_id: bool) -> bool:
     """Say whether one segment of a path is a command: a few words, led or ended by a verb.
 
     A title may be so too, as `apple-watch` is. But beside an id, which names something to act on,
     no name is taken for a title.
     """
     words = words_in(name)
-    has_id = any(map(compiled(RECORD_ID).fullmatch, (previous_name, next_name)))
     if not words or (len(words) > 3 and not has_id):
         return False
     is_marked = name.startswith(("+", "@@"))  # Wikis mark commands so, to tell them from pages.
     is_title = not (next_name or has_id) and "-" in name and "." not in name
     if next_name.isdecimal() and any(name[:n] in VERBS for n in range(5, len(name) - 3)):
         return True  # Its words run together, as in /deleteuser/4.
-    ends = {words[-1], *words_in(name.rpartition(".")[0])[-1:]}  # With and without an extension.
+    script = "" if ending_of(name) in FILE_ENDINGS else name.rpartition(".")[0]  # Less its ending.
+    ends = {words[-1], *words_in(script)[-1:]}
     return is_marked or words[0] in VERBS or bool(ends & ({"admin"} if is_title else VERBS))
 
 
 def path_acts(url: str, start_urls: Iterable[str] = ()) -> bool:
     """Say whether a URL signs out, or has a command below the path of any start URL."""
     names = names_in(url)
-    follows_id = any(map(compiled(RECORD_ID).fullmatch, names[-2:-1]))
+    is_id = compiled(RECORD_ID).fullmatch
+    follows_id = any(map(str.isdecimal if is_asset(url) else is_id, names[-2:-1]))
     if is_asset(url) and not follows_id:
         names = segments_of(url)[:-1]  # An icon is often named for what its button does.
     if any(map(says_sign_out, names)):
@@ -1336,8 +1338,12 @@ def path_acts(url: str, start_urls: Iterable[str] = ()) -> bool:
         names.pop()  # So is a page of a manual.
     starts = (segments_of(start) for start in start_urls if site_of(start) == site_of(url))
     vouched = max((common_start(names, start) for start in starts), default=0)
+    is_dated = compiled(DATED_PATH).search(url)
     padded = ["", *names, ""][vouched:]
-    return any(map(is_command, padded, padded[1:], padded[2:]))
+    return any(
+        is_command(name, after, bool(is_id(before) or is_id(after)) and not is_dated)
+        for before, name, after in zip(padded, padded[1:], padded[2:])
+    )
 
 
 def query_reads(url: str) -> bool:
@@ -2592,15 +2598,17 @@ MDX_CODE = rf"""(?mx)
       ^[ ]*(`{{3,}}|~{{3,}})(?!mdx-code-block)[^`\n]*\n(?s:.*?)(?:^[ ]*\1|\Z)(?P<fence>)
     | (?:{CODE_SPAN})(?P<span>)
     | \{{/\*(?![ ]*\#)(?:(?!\*/|\{{/\*)[\s\S])*\*/\s*\}}
-    | (?:\A|^[ \t]*\n|(?<=---\n)|(?<=code-block\n))  # Within a paragraph, these words are prose.
-      (?:import|export)[ ](?s:(?!```).)*?(?=\n[ \t]*\n|\n```|\Z)"""
+    | ^(?: import[ ](?:[{{*"']|[\w$]+(?:,\s*[{{*]|\s+from\s*["']))  # Prose has these words too.
+         | export[ ](?:[{{*]|(?:async|class|const|default|function|let|var)\b) )
+      (?s:(?!```).)*?(?=\n[ \t]*\n|\n```|\n</script|\Z)"""
 MDX_IMPORT = r"""(?m)\A(?:(?!```|~~~).*\n){0,40}?import \S.* from ["']"""
 
 # The literal text of reStructuredText and AsciiDoc, whose addresses are examples.
 PROSE_CODE = (
     r"(?m)^\[(?:source|listing)[^\n]*\n(?s:(----+)\n.*?(?:^\1$|\Z))"
-    r"|^( *)(?:\.\. (?:code|sourcecode|literal).*|(?!\.\. )\S.*::|::) *\n(?= *\n| +:)"
-    r"(?P<code>(?: *\n){0,99}(?=(\2[ \t]+))(?: *\n|\4.*\n?){0,9999})"
+    r"|^( *)(?:(?P<bullet>[-*+] )|(?P<number>[\d#]\. ))?"
+    r"(?:\.\. (?:code|sourcecode|literal).*|(?!\.\. )\S.*::|::) *\n(?= *\n| +:)"
+    r"(?P<code>(?: *\n|\2(?:\t|(?(bullet)  )(?(number)   ) ).*\n?){0,9999})"
 )
 
 # {#id} in its many spellings, MyST's (id)=, the term of a definition list, and a tab's title.
@@ -6743,8 +6751,9 @@ class Host:
 
     def receive_control(self, batch: Batch, job: Job, response: Response) -> None:
         watch = self.watch
-        if watch.doubted and response.location:  # It was a page, so now all lead to a notice.
-            watch.doubted = look_of(job.url, response)
+        look = look_of(job.url, response)
+        if watch.doubted and response.location and look in dict(watch.recent):
+            watch.doubted = look  # A page now redirects as others did, so that leads to a notice.
         is_outage, is_failure = watch.shows_outage(job, response), self.is_failure(job, response)
         if is_outage:
             self.finished += [(doubted, None) for doubted in watch.retract()]
@@ -8314,10 +8323,12 @@ def overloaded_visits(crawl: Crawl, navigator: Navigator) -> Iterator[list[Visit
         follow = functools.partial(navigator.follow_test, f"second look {attempt}")
         overloaded: list[Visit] = []
         for fingerprint, group in lookalikes(crawl).items():
-            urls = [visit.url for visit in group]
+            urls, ends = [visit.url for visit in group], {visit.chain.end for visit in group}
             doubted = [min(urls), max(urls)] if len(urls) > 1 and fingerprint not in errors else []
             for chain in navigator.wait_for(doubted, follow).values():
-                if (page := chain.response.page) and fingerprint not in page.fingerprints:
+                page = chain.response.page
+                is_one_page = ends == {chain.end}  # Its text may simply change with each request.
+                if page and fingerprint not in page.fingerprints and not is_one_page:
                     errors.add(fingerprint)
             overloaded += group if fingerprint in errors else ()
         if not overloaded:
@@ -8609,11 +8620,12 @@ class Crawler:
         for visit in self.visits.values() if urls else ():
             hops = visit.url, *(hop.url for hop in visit.chain.redirects)
             if visit.verdict and not urls.isdisjoint(hops):
-                for table in self.crawl.pages, self.crawl.page_depths, self.families.is_news:
-                    table.pop(visit.chain.end, None)
                 visit.chain, visit.verdict = NOWHERE, None
                 self.enqueue(visit)
                 self.crawl.has_retractions = True
+        for url in urls:
+            for table in self.crawl.pages, self.crawl.page_depths, self.families.is_news:
+                table.pop(url, None)
         urls.clear()
 
     # From a page to visits
@@ -9214,7 +9226,7 @@ def omissions(crawl: Crawl) -> Iterator[str]:
     yield from crawl.setup.tree.git_troubles
 
 
-def pages_read(crawl: Crawl) -> dict[str, tuple[str, ...]]:
+def pages_read(crawl: Crawl) -> dict[str, set[str]]:
     """Return the pages whose links were taken, as places name them, each with the last names of
     the links that were passed over there. A stand-in or a shell does not count, since the real
     page may still have its links.
@@ -9223,17 +9235,17 @@ def pages_read(crawl: Crawl) -> dict[str, tuple[str, ...]]:
     read = {}
     for url in {chain.end for chain in chains} & crawl.pages.keys():
         unasked = (f for f in crawl.pages[url].flagged if f.flag in (Flag.EXCUSED, Flag.UNCHANGED))
-        read[crawl.setup.display.page(url)] = tuple(name_of(f.link).strip("#") for f in unasked)
+        read[crawl.setup.display.page(url)] = {name_of(f.link.strip("#") or url) for f in unasked}
     return read
 
 
-def would_see(link: str, page: str, read: Mapping[str, tuple[str, ...]], crawl: Crawl) -> bool:
+def would_see(link: str, page: str, read: Mapping[str, set[str]], crawl: Crawl) -> bool:
     """Say whether a run would have met a link on a page: it read it, or it is a file that is gone.
 
     Only then is the link's absence proof that it was removed.
     """
     if page in read:
-        return not link.partition("#")[0].endswith(read[page])
+        return name_of(link.partition("#")[0]) not in read[page]
     return bool(crawl.setup.tree.targets) and not is_web(page) and not os.path.exists(page)
 
 

@@ -534,7 +534,8 @@ READINGS = """
     /docs/install/ /api/delete.html /view.php?id=7 /blog/how-to-delete-a-file /w?title=Tokens
     /blog/why-you-should-always-log-out /img/delete.png?v=2 /list?start=20&Sort=name /app.css?1699
     /products/apple-watch /python3.11/new.html /docs/install/?lang=en /archive?page=2
-    /_static/a /c++/a /?p=5
+    /_static/a /c++/a /?p=5 /files/software-update.zip /static/3f2a9c1b/add.png
+    /news/2024-05-01/update.html /blog/2024/05/new-features-in-our-product
     /delivery?id=3 /catalog/out-of-stock /blog/off-topic /weekend-session /catalog/outdoor
 """.split()
 
@@ -1251,6 +1252,8 @@ CELL = {"cell_type": "markdown", "source": ["```\r\n", "code\r\n", "```\r\n", "[
         ("a.mdx", "- a\n    - ```sh\n      [no](no)\n      ```\n    - [x](gone)"),
         ("a.mdx", "You can also\nexport your data: [x](gone)"),
         ("a.mdx", "import A from 'a'\n \n[x](gone)"),
+        ("a.mdx", "# T\nexport const x = '[no](no)'\n\n[x](gone)"),
+        ("a.mdx", "<script setup>\nimport A from 'a'\n</script>\n\n[x](gone)"),
         ("a.mdx", "<h2>Title</h2>\n[x](gone)"),
         ("a.md", 'Use <template v-if="a">it</template>.\n\nSee <a href="gone">x</a>'),
         ("a.ipynb", json.dumps({"cells": [CELL]})),
@@ -1261,11 +1264,12 @@ def test_code_ends_where_a_reader_sees_it_end(name, text):
     assert broken(check(name)) == ["gone"]
 
 
-def test_a_literal_block_has_the_indent_of_its_first_line():
+def test_a_literal_block_is_what_is_indented_beyond_its_paragraph():
     text = (
         "- Run::\n\n    curl http://a.test/\n\n  See http://b.test/\n\nOr::\n\n\tget http://c.test/"
     )
     assert linkcheck.prose_links(text).values == ["http://b.test/"]
+    assert linkcheck.prose_links("So::\n\n      first\n   http://a.test/\n").values == []
 
 
 def test_a_folders_readme_may_have_any_letter_case():
@@ -3444,7 +3448,7 @@ def test_a_dead_link_that_is_excused_is_not_fixed():
     check("a.md", state="s.db")
     write({"a.md": f"[x](gone.md) {IGNORE}"})
     assert check("a.md", state="s.db").fixed == []
-    write({"a.md": "No link."})
+    write({"a.md": f"[x](#top) [y](one.md) {IGNORE}"})
     assert check("a.md", state="s.db").fixed == ["gone.md"]
 
 
@@ -3985,6 +3989,26 @@ def test_an_outage_is_seen_on_a_site_that_answers_not_modified(site):
     site.fallback = lambda request: reply(404) if site.hits("/") < 4 else "Page"
     site.log[:] = [site.log[0]]
     assert crawl(site / "/", state="s.db", per_host=1).is_ok and site.hits("/") > 3
+
+
+def test_an_outage_that_redirects_to_the_home_page_retracts_none_of_its_links(site):
+    serve_with_outage(site, redirect("/", 302), repeats=3)
+    site["/"], site["/dead"] = links("/dead", *range(6)), reply(404)
+    assert broken(crawl(site / "/")) == [site / "/dead", site / "/gone"]
+
+
+def test_a_control_that_redirects_unlike_any_other_answer_is_no_outage(site):
+    dead = [f"/gone{n}" for n in range(12)]
+    site["/"], site["/p"] = titled("Home", "/p"), in_turn(titled("List", *dead), redirect("/", 302))
+    report = crawl(site / "/")
+    assert report.complete and site.hits("/p") <= 4 and len(broken(report)) == 12
+
+
+def test_one_page_that_keeps_changing_is_no_overload(site):
+    numbers = itertools.count()
+    site["/"], site["/quote"] = links(*range(5)), lambda request: word(next(numbers))
+    site.fallback = redirect("/quote", 302)
+    assert crawl(site / "/").is_ok and site.hits("/2") == 1
 
 
 def test_a_stylesheet_is_no_control():
