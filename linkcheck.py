@@ -234,7 +234,7 @@ class Reason(NamedTuple):
     verdict: str
     title: str  # This and the advice are for a site's editor, who is no programmer.
     advice: str
-    remedy: str = ""  # The option that the statistics name. Without one, they give the advice.
+    remedy: str = ""  # Options that the statistics suggest for it. If empty, they show the advice.
 
 
 Broken = functools.partial(Reason, "broken")
@@ -717,8 +717,8 @@ ANCHORS = one_of("none", "internal", "all")
 REPORT_TYPE = one_of("errors", "summary", "all")
 WHEN = one_of("always", "error", "change")
 FAIL_LEVELS = "never", "network", "broken", "unverified", "redirect"
-# A new format needs its name here, a function in Reports that FORMATS names, and its first line in
-# OUR_OUTPUT. `format_of` says which file extension picks it.
+# A new format needs its name here, a function of a Report such as `as_csv`, a row in FORMATS, and
+# a pattern for how it begins in OUR_OUTPUT. `format_of` says which file extension picks it.
 FORMAT_NAMES = "lines", "plain", "json", "csv", "junit", "github", "markdown", "html", "patch"
 FORMAT_ALIASES = {"txt": "plain", "xml": "junit", "md": "markdown", "htm": "html", "diff": "patch"}
 NEWLINES = {"dos": "\r\n", "mac": "\r", "unix": "\n", "system": os.linesep}
@@ -1258,7 +1258,8 @@ READING_KEYS = word_set("""
     lang language locale hl
     v ver version
 """)
-# A path with one of these words may act. The last two name areas where mere forms often do.
+# A path with one of these words may change something. "admin" and "settings" are no verbs, but
+# name areas where even opening a form often does.
 VERBS = word_set("""
     accept activate add approve assign ban block bookmark cancel clear clone close confirm copy
     create customize deactivate decline del delete destroy disable dismiss drop duplicate edit
@@ -1310,8 +1311,8 @@ def signs_in(url: str) -> bool:
 def is_command(name: str, next_name: str, has_id: bool) -> bool:
     """Say whether one segment of a path is a command: a few words, led or ended by a verb.
 
-    A title may be so too, as `apple-watch` is. But beside an id, which names something to act on,
-    no name is taken for a title.
+    A page's title can have that form too, as `apple-watch` has. But an id in the segment before or
+    after it (`has_id`) names something to act on, so there the name is never taken for a title.
     """
     words = words_in(name)
     if not words or (len(words) > 3 and not has_id):
@@ -1335,7 +1336,7 @@ def path_acts(url: str, start_urls: Iterable[str] = ()) -> bool:
     if any(map(says_sign_out, names)):
         return True
     if "?" not in url and ending_of(url) in ("html", "htm", "md", "pdf") and not follows_id:
-        names.pop()  # So is a page of a manual.
+        names.pop()  # A manual's page is often named for the command that it only describes.
     starts = (segments_of(start) for start in start_urls if site_of(start) == site_of(url))
     vouched = max((common_start(names, start) for start in starts), default=0)
     is_dated = compiled(DATED_PATH).search(url)
@@ -1614,7 +1615,8 @@ def character_of(reference: re.Match[str]) -> str:
     hexadecimal, decimal, name = reference.groups()
     if name:
         return named_references.get(name, reference[0])
-    number = int((hexadecimal or decimal)[:9], 16 if hexadecimal else 10)  # 9 are past Unicode.
+    # Nine digits already exceed any code point, so the rest of a huge number need not be converted.
+    number = int((hexadecimal or decimal)[:9], 16 if hexadecimal else 10)
     return html.unescape(f"&#{number};") or chr(number)
 
 
@@ -1667,7 +1669,7 @@ def link_attributes(tag: str, attributes: dict[str, str]) -> Sequence[str]:
         else:
             has_links = "itemprop" not in attributes
     else:
-        # A script sends such a link as a form, and a server may take a GET for that.
+        # A script submits a link with such a method as a form. A GET might trigger that action too.
         has_links = method.lower() not in ("post", "put", "patch", "delete")
     return LINK_ATTRIBUTES.get(tag, ()) if has_links else ()
 
@@ -2029,7 +2031,8 @@ PLAIN_LINK = r"\[([^\[\]`<\\$]{0,300}|`[^\[\]`]{1,298}`)\]\(([^\0- ()<\\;]{0,600
 CODE_SPAN = r"``[^\n]{1,1000}?``|`[^`\n]*`"
 LINK_TAIL = rf"(?:\s+(?:{TITLE}))?\s*\)"
 IMAGE = "\ufffc"  # Placeholder for an image in a heading, so the space beside it is kept.
-SPACE_IN_PLACEHOLDER = "\ue000"  # A real one would end the address that a template fills in.
+# Stands for a space within {{ ... }} during parsing, as a real space would end a link's address.
+SPACE_IN_PLACEHOLDER = "\ue000"
 BARE_REST = rf"[^\s<{SPACE_IN_PLACEHOLDER}]*"
 ESCAPED = r"\\([!-/:-@\[-`{-~])"
 # Each choice starts with a plain character, which lets the pattern engine skip all others.
@@ -2048,7 +2051,7 @@ TEXT_DIRECTIVES = (
 )
 TEXT_FENCE = rf" {{0,3}}(`{{3,}}|~{{3,}})(?:\{{{TEXT_DIRECTIVES}|mdx-code-block)"
 DEEPEST_NESTING = 32
-QUOTE = 0  # Among open containers; a list item is the indent of its content.
+QUOTE = 0  # In `containers`, 0 is a block quote. A list item is stored as its content's indent.
 
 
 def unescape_markdown(text: str) -> str:
@@ -2115,7 +2118,7 @@ class BlockFinder:
         self.close()
 
     def take_plain_line(self, line: str, marks: str, has_words: bool) -> None:
-        """Most lines do just what the last one with the same marks did in the same state."""
+        """Take a line of text or a blank one quickly, by the cached effect of the same marks."""
         effect = line_effect(self.containers, self.kind, marks, has_words)
         if not effect:
             self.take_line(line)
@@ -2570,7 +2573,7 @@ def links_in_blocks(document: BlockFinder, text: str, more: Iterable[Found] = ()
         if "</h" in content or "</H" in content:
             slugs += html_heading_slugs(without_code(content))
         for start, end in tags:
-            parser.open_templates = 0  # The parser is not shown an inline end tag.
+            parser.open_templates = 0  # It never gets an inline </template>, so reset the count.
             in_html = parser.parse_fragment(content[start:end])
             found += [(offset + start + link[0], *link[1:]) for link in in_html]
     once = {link[:3]: link for link in reversed(found)}  # A definition may have many uses.
@@ -2669,7 +2672,10 @@ def markdown_links(text: str, is_source: bool = False, is_mdx: bool = False) -> 
 
 
 def other_links(blocks: list[Block]) -> Iterator[Found]:
-    """Each is placed at its address. No patch edits them, as they are not escaped as URLs are."""
+    """Yield the links of MyST and JSX, each at the offset of its address.
+
+    No patch edits these addresses, because they are not escaped as URLs are.
+    """
     for kind, offset, content in blocks:
         has_any = kind != "html" and ("{" in content or "<Link" in content)
         for match in compiled(OTHER_LINK).finditer(content) if has_any else ():
@@ -2942,7 +2948,7 @@ def plain_words(text: str) -> Iterator[str]:
 def hashed_words(text: str) -> str:
     """Words are only ever compared, and hashes keep a private page's text out of the state file."""
     plain = (token for token in set(text.lower().split()) if not compiled(r"\d").search(token))
-    words = set(plain_words(" ".join(plain)))  # No part of a request's id is a word.
+    words = set(plain_words(" ".join(plain)))  # Ids were dropped whole, so no piece of one counts.
     return " ".join([f"{zlib.crc32(word.encode(errors='replace')):x}" for word in words])
 
 
@@ -2961,7 +2967,10 @@ def fingerprints(text: str, links: Links, url: str) -> list[str]:
 
 
 def without_name(text: str, name: str) -> str:
-    """Drop a name wherever it is no part of a longer one. Looking behind last is much quicker."""
+    """Drop a name wherever it is no part of a longer one.
+
+    The pattern has its lookbehind last, as one that starts with plain text is found much faster.
+    """
     literal = re.escape(name[:200])
     return re.sub(rf"{literal}(?![-\w.])(?<![-\w.]{literal})", "", text)
 
@@ -3011,7 +3020,10 @@ def login_traits(markup: str, url: str) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=4096)
 def login_trait(label: str, url: str) -> str | None:
-    """An article about signing out must not pass for a way to do it, as that proves the login."""
+    """Return SIGN_OUT or SIGN_IN if a link or a button offers that.
+
+    A way to sign out is taken as proof that we are signed in, so an article about it is excluded.
+    """
     if any(map(says_sign_out, [label, *names_in(url)])):
         return None if compiled(ARTICLE).search(unquote(path_of(url))) else Trait.SIGN_OUT
     return Trait.SIGN_IN if says_sign_in(label) or signs_in(url) else None
@@ -3100,7 +3112,8 @@ def charset_of(head: bytes, content_type: str, kind: str) -> str | None:
     for codec in filter(None, map(web_codec, CHARSET.findall(content_type))):
         return codec
     for codec in filter(None, map(web_codec, declared_labels(head, kind))):
-        return "utf-8" if codec.startswith("utf-16") else codec  # Read as ASCII, so not UTF-16.
+        # The declaration was readable as ASCII, so a document that claims UTF-16 cannot be that.
+        return "utf-8" if codec.startswith("utf-16") else codec
     return None
 
 
@@ -3207,7 +3220,10 @@ class Linker:
         return url
 
     def links_in(self, directory: str, encoding: str) -> ResolvedLinks:
-        """Return the links that all pages of a directory share. Other addresses give nothing."""
+        """Return a cache of the addresses that mean the same on every page of a directory.
+
+        An address whose meaning depends on the page itself maps to an empty string.
+        """
 
         def link_of(address: str) -> str:
             path = address.partition("?")[0]
@@ -3263,7 +3279,7 @@ PAGE_HEADERS = "content-type", "refresh", "x-robots-tag", "content-security-poli
 # How each kind of document is read. An extractor is given the text in pieces. A new kind needs a
 # row here, and one in FILE_KINDS (by file name) or MEDIA_KINDS (by Content-Type). Its anchors
 # are checked only if `lacks_anchor` knows it. If it is among the MARKDOWN_KINDS, its links lead
-# where GitHub's would, and else where a static host's would.
+# where GitHub's would, and else where a static host's would. PAGE_ENDING lets routes lead to it.
 EXTRACTORS: dict[str, Callable[[Iterable[str], Body], Links]] = {
     "html": lambda text, body: html_links(text, False, body.wants_texts),
     "xhtml": lambda text, body: html_links(text, True, body.wants_texts),
@@ -3303,7 +3319,8 @@ def excused_lines(text: str) -> Iterator[int]:
     for number, line in enumerate(text.split("\n"), 1):
         rest, comments = compiled(IGNORE_COMMENT).subn("", without_code(line))
         is_excused = is_excused or comments > 0
-        if is_excused and rest.strip(SPACE + ">-*+") not in ("", '"\\n",'):  # A notebook's blank.
+        # The second string is how a blank line of a cell looks in a notebook's JSON.
+        if is_excused and rest.strip(SPACE + ">-*+") not in ("", '"\\n",'):
             yield number
             is_excused = False
 
@@ -3524,7 +3541,7 @@ def run_git(directory: str, *arguments: str) -> bytes:
         done = subprocess.run(command, input=b"", capture_output=True, env=environment, check=False)
     except (OSError, ValueError):
         raise GitError("git could not be run") from None
-    if done.returncode > 1:  # 1 only means "none".
+    if done.returncode > 1:  # Status 1 only means that git found nothing, which is no error.
         raise GitError(printable(text_of(done.stderr).partition("\n")[0]))
     return done.stdout
 
@@ -3587,7 +3604,11 @@ class Tree:
             raise UsageError(f"--since {ref}: {error}") from None
 
     def new_lines_in(self, link: str) -> Collection[int] | None:
-        """None means that all count as new, as git does not know the file's lines as we do."""
+        """Return a file's lines that are new for --since, or None if all are to count as new.
+
+        That is so for an untracked file, and where git's line numbers may differ from ours: in a
+        symbolic link, or in a changed file with NUL bytes or lone carriage returns.
+        """
         lines = self.new_lines.get(link)
         if lines is None or os.path.islink(file_path(link)):
             return None
@@ -3701,7 +3722,7 @@ class Tree:
         return self.listings[folder]
 
     def names_in(self, folder: str) -> frozenset[str]:
-        """The same, where a folder that cannot be read may count as empty."""
+        """Like `listing`, but a folder that cannot be read counts as empty instead of raising."""
         try:
             return self.listing(folder)
         except OSError:
@@ -3783,7 +3804,8 @@ class Tree:
             directory, typed = next(iter(self.typed.items()))
             steps = posixpath.relpath(file_path(link), file_path(directory))
             path = posixpath.normpath(typed + steps) + ("/" if link.endswith("/") else "")
-        return os.fsencode(path or "./").decode(errors="surrogateescape")  # Whatever the locale.
+        # Read the name's bytes as UTF-8, so that it is shown the same in every locale.
+        return os.fsencode(path or "./").decode(errors="surrogateescape")
 
 
 def typed_directory(path: str) -> str:
@@ -3931,8 +3953,8 @@ class Match(NamedTuple):
         return common_start(self.file.split("/"), page.split("/"))
 
     def is_copy_beside(self, sibling: Match, page: str) -> bool:
-        """Say whether this fits no better than a sibling, and lies deeper. Other versions and
-        translations do, and they keep pages that the linking page's own has lost.
+        """Say whether this seems to belong to another version or translation: it lies deeper than
+        a sibling's match and fits no better. Such copies may keep a page that ours has deleted.
         """
         is_deeper = self.folder.count("/") > sibling.folder.count("/")
         is_nearer = self.nearness(page) > sibling.nearness(page)
@@ -3967,7 +3989,11 @@ class Index:
             self.add(route_names(path), file)
 
     def matches(self, path: str, home: str = "") -> Iterator[Match]:
-        """A name may have thousands of files, so those below `home` that share two come alone."""
+        """Yield the files whose paths end with the same name as this path.
+
+        Thousands may do so. If any file below `home` shares the last two names, only the files
+        that share both are yielded.
+        """
         names = names_to_match(path)
         entries = self.by_ending.get("/".join(names[-2:]), [])
         if not any(file.startswith(home) for _, file in entries):
@@ -4125,7 +4151,8 @@ class Site:
             return False
         siblings = self.siblings[self.parent(address, page)].values()
         lost = sum(not self.best_match(*sibling) for sibling in siblings)
-        # Where many are missing, the build makes them. It makes the most at the top of a site.
+        # If many siblings have no file, the build probably generates them. That is commonest at the
+        # top of a site, so there a quarter of them is enough, and elsewhere it takes half.
         share = 4 if address.startswith("/") and len(names) == 1 else 2
         if share * lost > max(len(siblings), len(self.tree.names_in(usual.folder))):
             return False
@@ -4205,7 +4232,8 @@ class Sites:
     def is_vault(self, top: str) -> bool:
         """Say whether a folder holds notes, in which a bare name finds a file anywhere.
 
-        Moving files also leaves such names behind, but only in one folder or into one.
+        Links broken by moving files look the same, but lead from one folder or into one. So the
+        links must come from at least three folders, and lead into at least three.
         """
         if self.configured_home(top):
             return ".obsidian/" in self.tree.names_in(top)
@@ -4329,7 +4357,8 @@ class FileLinker(Linker):
             if self.site:
                 return self.link_of_path("/" + path, base)
             return respelled(self.published + path)
-        # The rest of the host is other sites', but a page that we have is surely meant.
+        # Paths on this host outside --site-url belong to other sites. But if such a path names one
+        # of our files, the link surely meant that file and lacks the site's prefix, so it is dead.
         path = path_of(url)[1:] if origin_of(url) == origin_of(self.tree.site_url) else ""
         if path and not is_written_in_full and self.tree.serves(respelled(self.published + path)):
             raise NoRequest(Flag.OUTSIDE, url)
@@ -4390,7 +4419,7 @@ class MarkdownLinker(FileLinker):
         return compiled("^%40").sub("@", route)  # There it begins an alias, as in @site/.
 
     def find_in_site(self, site: Site, address: str, page: str, link: str) -> str:
-        """A folder with no pages in it is no route, but source code that GitHub lists."""
+        """Find a route's file. Failing that, accept a folder without pages, as GitHub lists it."""
         try:
             return site.find(self.route_in(address), page)
         except NoRequest:
@@ -4450,7 +4479,8 @@ class Redirects:
         pattern = re.sub(r"/:(\w+)", r"/(?P<p_\1>[^/]+)", re.escape(source))
         pattern = re.sub(r"(/?)\\\*$", r"(?:\1(?P<p_splat>.*))?", pattern)
         statuses = [field for field in fields if compiled(r"\d{3}!?").fullmatch(field)]
-        status = statuses[0] if statuses else "302"  # The hosts disagree, so it is not permanent.
+        # Netlify's default is 301 and Cloudflare's is 302, so we do not assume a permanent move.
+        status = statuses[0] if statuses else "302"
         has_conditions = len(fields) > 1 + len(statuses)
         rule = RedirectRule(pattern, target, int(status[:3]), status.endswith("!"), has_conditions)
         start = compiled(r"/(?::\w.*|[^/]*\*)$").sub("", source)
@@ -4511,7 +4541,8 @@ class FileServer:
         if rule.status >= 400:
             return Response(rule.status)
         if rule.status == 200 and rule.pattern.startswith("(") and "splat" not in rule.target:
-            return None if is_asset(link) else Response(200, error="soft-404")  # Any name gets it.
+            # A catch-all rule serves the same page for every address, so its 200 proves nothing.
+            return None if is_asset(link) else Response(200, error="soft-404")
         (location,), flags = self.file_linker(root, None).join([rule.target], root)
         return Response(error="bad-url") if flags else Response(rule.status, location)
 
@@ -4713,8 +4744,9 @@ def edited_attributes(tag: str, edit: Callable[[re.Match[str]], str]) -> str:
 
 # == Mirror ========================================================================================
 
-# A name depends on its URL alone, so one that could collide with any other gets a suffix: files
-# keep a name with an extension, directories one without, and neither one with a capital letter.
+# A saved file's name depends on its URL alone, so any name that could collide gets a hash added.
+# A file stays as it is only if it has an extension, and a directory only if it has none, so the two
+# never clash. A name with a capital letter always gets the hash, as some disks ignore letter case.
 EXTENSION = r"\.(?:[a-z][a-z0-9]{0,11}|[0-9][a-z][a-z0-9]?)$"
 NOT_PORTABLE = (
     r'[\0-\x1f\x7f-\x9f<>:"/\\|?*\ufffd]|[. ]$|~(?=[0-9a-f]{12})'
@@ -4807,7 +4839,7 @@ class Mirror:
     """The folder that a site is saved in.
 
     Files are first saved to a staging folder. They are moved into place at the end, when it is
-    known that they are neither a stand-in, an outage's page nor what a lost login shows.
+    known that none is a "not found" page sent with status 200, or due to an outage or a lost login.
 
     With --convert-links, pages and stylesheets are saved among the ORIGINALS, and converted from
     there. So a page that has not changed need not be fetched again when its links must change.
@@ -4914,7 +4946,7 @@ def move_if_changed(new: str, path: str) -> None:
         replace_file(new, path)
 
 
-# A browser checks a file against these, and refuses a converted or local one.
+# With these attributes a browser refuses a file that was changed or is on disk, so we remove them.
 ONLINE_ATTRIBUTES = "integrity", "crossorigin"
 
 
@@ -5054,8 +5086,8 @@ class CookieJar:
     def added_to(self, job: Job, from_redirects: Sequence[Cookie]) -> Job:
         """Return a job with its cookies, given those that the earlier hops of its link set."""
         given = self.header_for(job.url)
-        # Renewed cookies go only where the user's go, because only there are actions held back. A
-        # start URL never gets them, so that following it again does not ask a new question.
+        # Renewed cookies go only to URLs that get the user's own, as only there are links that may
+        # change something held back. A start URL never gets them, so it is always the same request.
         renewed = self.renewed if given and not job.is_start else []
         if not (renewed or from_redirects):
             return job._replace(cookie=given) if given else job
@@ -5113,7 +5145,10 @@ def netrc_path() -> str:
 
 
 def read_netrc() -> dict[str, list[dict[str, str]]]:
-    """Return the `machine` entries. Python's netrc rejects files that curl reads, quoting them."""
+    """Return the `machine` entries of the user's netrc file.
+
+    Python's netrc module rejects some files that curl reads, and its errors may quote a password.
+    """
     path = netrc_path()
     text = re.sub(r"(?m)^[ \t]*macdef\b.*(?:\n.+)*", "", path and read_text(path, "netrc file"))
     machines: dict[str, list[dict[str, str]]] = {}
@@ -5128,7 +5163,7 @@ def read_netrc() -> dict[str, list[dict[str, str]]]:
         elif key:
             entry[key.lower()] = value
         elif default:
-            entry = {}  # It would go to every host.
+            entry = {}  # Discard a `default` entry, as its password would go to every host.
     return machines
 
 
@@ -5677,7 +5712,8 @@ class Connection(http.client.HTTPConnection):
 
 
 def proxy_refusal(status: int) -> Unreadable:
-    reason = {403: "refused", 407: "offline"}.get(status, "connect")  # Neither is about the link.
+    # A proxy's 403 or 407 says nothing about the link, so both give reasons that are unverified.
+    reason = {403: "refused", 407: "offline"}.get(status, "connect")
     return Unreadable(reason, f"the proxy answered {status}", transient=status in (502, 504))
 
 
@@ -5868,7 +5904,8 @@ def condition_of(reply: HttpResponse) -> tuple[str, str] | None:
     """Return the header that will ask whether this answer has changed."""
     tag, modified = reply.field("etag"), reply.field("last-modified")
     if modified and modified == reply.field("date"):
-        # It may change again within this second, unseen by the time and by a tag made from it.
+        # A second change within this second would keep the same date, and the same ETag if that is
+        # made from the date. Neither could then reveal the change, so neither is used.
         tag, modified = "" if f"{int(parse_date(modified) or 0):x}" in tag else tag, ""
     name, value = ("If-None-Match", tag) if tag else ("If-Modified-Since", modified)
     return (name, value) if value and value.isprintable() else None
@@ -5930,7 +5967,8 @@ class Fetcher:
 
     def request(self, job: Job) -> Response:
         method, headers = method_for(job, self.options), self.headers_of(job)
-        if job.peek and method == "GET":  # Hanging up on a large body would cost the connection.
+        # Ask for one byte, since a connection cannot be reused if a large body is left unread.
+        if job.peek and method == "GET":
             headers.update({"Range": "bytes=0-0", "Accept-Encoding": "identity"})
         request = TimedRequest(job, method, headers, deadline_in(self.options.timeout))
         reply: HttpResponse = self.opener.open(request)
@@ -6154,7 +6192,7 @@ class Helper:
     """A process with Threads of its own."""
 
     def __init__(self, setup: Setup, siblings: Sequence[Helper], fork: bool) -> None:
-        # A new interpreter takes a tenth of a second, which is waited for only if it was asked for.
+        # A new interpreter takes 0.1 s to start. Jobs wait for it only if --processes was given.
         self.is_ready = fork or bool(setup.options.processes)
         self.relay: threading.Thread | None = None
         if fork:
@@ -6342,7 +6380,8 @@ class OutageWatch:
     def __init__(self) -> None:
         self.last: Job | None = None  # None until the host has answered.
         self.pages: list[tuple[Hashable, Job]] = []  # The last three that looked different.
-        self.has_dynamic_pages = False  # Only those show that the application is up.
+        # Whether `pages` were made by an application. Ready-made ones do not show that it is up.
+        self.has_dynamic_pages = False
         self.recent: deque[tuple[Hashable, Job]] = deque(maxlen=8192)  # More than are in flight.
         self.alike = 0  # How many of the latest answers look the same.
         self.doubted: Hashable = None  # The look that a control is being compared with.
@@ -6439,11 +6478,13 @@ class Window:
         self.first = self.size = size
         self.may_widen = False  # Beyond its first size.
         self.ceiling = sys.maxsize  # Above it, the host has been seen to suffer.
-        self.static_score = 0.0  # From 1 it looks like a file server, below 0 like an application.
+        # Ready-made answers raise this score, and other 200s lower it. From 1 the window may grow
+        # by doubling, from 2 it may reach WINDOW_FOR_FILES, and below 0 the host is an application.
+        self.static_score = 0.0
         self.average = 0.0  # Of the recent latencies of pages.
         self.usual = 0.0  # That average when we were not loading the host.
         self.answers = 0
-        self.pages = 0  # Among the answers.
+        self.pages = 0  # How many of the answers were pages.
         self.connections = 0  # How many the host has served.
         self.unserved: set[Batch] = set()  # Batches that stalled on a new connection.
         self.steady = 0  # Answers since the size last changed.
@@ -6753,7 +6794,8 @@ class Host:
         watch = self.watch
         look = look_of(job.url, response)
         if watch.doubted and response.location and look in dict(watch.recent):
-            watch.doubted = look  # A page now redirects as others did, so that leads to a notice.
+            # The control now redirects to where other URLs did, so that target is an outage notice.
+            watch.doubted = look
         is_outage, is_failure = watch.shows_outage(job, response), self.is_failure(job, response)
         if is_outage:
             self.finished += [(doubted, None) for doubted in watch.retract()]
@@ -6825,7 +6867,8 @@ class Host:
         if self.in_flight or self.controls_due or self.round:
             return
         self.round = None
-        if self.awaits_control and not self.queue:  # It failed under our load, so it is still owed.
+        # The control has given no clear answer yet, so ask for it again now that nothing is out.
+        if self.awaits_control and not self.queue:
             self.controls_due = 1
             return
         if self.silences >= MOST_SILENCES:
@@ -6859,7 +6902,8 @@ class Host:
         if self.round:
             tries = max(attempt.tries for attempt in self.round)
             self.wait(FIRST_BACKOFF * 2 ** min(tries - 1, 3))
-        if self.round_has_cured and self.last_failure.status in REFUSALS:  # The next may cure more.
+        # Retrying cured some refusals, which suggests a rate limiter, so slow the next round down.
+        if self.round_has_cured and self.last_failure.status in REFUSALS:
             self.widen_gap()
         self.round_has_cured = False
 
@@ -7044,8 +7088,11 @@ class Store:
         self.targets = targets
         self.json = json
         self.sqlite_error = sqlite3.Error
-        self.stale: dict[str, Response] = {}  # Waiting to hear whether they still hold.
-        if os.path.exists(path) and os.path.getsize(path) % 512:  # SQLite would take over 1 byte.
+        # By job key, the stored answers whose server is being asked whether they have changed.
+        self.stale: dict[str, Response] = {}
+        # A database's size is a multiple of 512. This is checked here because SQLite would treat
+        # a file of one byte as an empty database, and overwrite it.
+        if os.path.exists(path) and os.path.getsize(path) % 512:
             raise self.not_ours()
         with failing_as(f"cannot write {path}"):  # It may hold a token, and a private site's links.
             os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
@@ -7408,7 +7455,9 @@ class Scope:
         return in_scope and self.policy(url) != "ignore"
 
     def obeys_robots(self, url: str, listed: bool = False) -> bool:
-        """On an external host it counts whenever pages are read, as a sitemap's are."""
+        """Say whether robots.txt applies to a URL. On an external host it does if we may read pages
+        there: with --external follow, or because a sitemap lists the URL (`listed`).
+        """
         if self.is_internal(url):
             return self.options.robots and is_web(url)
         return (listed or self.options.external == "follow") and is_web(url)
@@ -7479,7 +7528,8 @@ class Answers:
         self.pending: set[str] = set()
         self.pending_pages: set[str] = set()  # Those of them that may bring links.
         self.arrived: deque[str] = deque()  # The keys of new answers, until the crawler takes them.
-        self.retracted: set[str] = set()  # Likewise the URLs whose answers were an outage's.
+        # The URLs whose answers were dropped as due to an outage, until the crawler revisits them.
+        self.retracted: set[str] = set()
         self.invalidated: set[str] = set()
         self.room = self.options.max_urls
         self.overflowed = False
@@ -7504,7 +7554,8 @@ class Answers:
             self.room -= 1
         if isinstance(recalled, Response):
             self.responses[key] = recalled
-            if not recalled.cached:  # The host was answering when this run began.
+            # The run being resumed got this answer, so its URL can be used to test for an outage.
+            if not recalled.cached:
                 self.offer_as_control(job, recalled)
             return recalled
         self.pending.add(key)
@@ -7514,7 +7565,7 @@ class Answers:
         raise Pending(key)
 
     def offer_as_control(self, job: Job, response: Response) -> None:
-        """Tell the scheduler of an answer that it has not seen in this form."""
+        """Tell the host's OutageWatch of an answer, so that it may use the job as a control."""
         self.scheduler.host(job.url).watch.note(job, response)
 
     def invalidate(self, keys: Iterable[str]) -> None:
@@ -7691,7 +7742,7 @@ class Navigator:
         return self.follow(origin + "/robots.txt", plan)
 
     def robots_for(self, url: str) -> Robots:
-        """By RFC 9309, a robots.txt that cannot be had for a failure forbids everything."""
+        """Return the site's rules. By RFC 9309, a server or network error forbids everything."""
         origin = origin_of(url)
         if origin not in self.robots:
             response = self.follow_robots(origin).response
@@ -7815,7 +7866,8 @@ def falls_home(link: str, chain: Chain) -> bool:
     site, home = site_of(chain.end).removeprefix("www."), page_name(chain.end)
     hops = [link, *(hop.url for hop in chain.redirects)]
     paths = [page_name(url) for url in hops if site_of(url).removeprefix("www.") == site]
-    # /go may be no language's home: require a hop through /, or a link that is below /go/.
+    # Any two letters pass for a language's home, as /en is, but /go may be an ordinary page. So the
+    # chain must have passed through /, or the link must be below that home.
     return paths[0] not in ("", home) and ("" in paths or paths[0].startswith(home + "/"))
 
 
@@ -7950,7 +8002,7 @@ class StandIns:
 # This is decided in rounds, each when all the pages of the last are in, and in sorted order. So
 # the timing of answers cannot change which pages are read.
 
-DEEP = 10  # A series of numbered paths can only be endless by being ever deeper.
+DEEP = 10  # Clicks. In an endless series of numbered paths, each is a click further than the last.
 
 
 def is_member(url: str, depth: int) -> bool:
@@ -7974,8 +8026,10 @@ class Families:
         self.seen: set[str] = set()  # The words and the other links of those pages.
         self.spent: Counter[str] = Counter()
         self.held: dict[str, dict[str, int]] = defaultdict(dict)  # Links and depths, by family.
-        self.nofollow = self.held[""]  # Those with a query on pages marked so. They get no turn.
-        self.staging_sites: set[str] = set()  # The start page is marked too, so marks do not count.
+        # Links with a query that were found on nofollow pages. They are never given an allowance.
+        self.nofollow = self.held[""]
+        # Sites whose start page is itself nofollow, as on a staging copy. We ignore it there.
+        self.staging_sites: set[str] = set()
 
     def take_page(self, url: str, page: Page, depth: int) -> list[str]:
         """Return the links of a page that are to be checked at once, and hold the others."""
@@ -8020,7 +8074,8 @@ class Families:
                     held[link] = min(depth, held.get(link, FAR))
         self.unweighed.clear()
         chosen += self.allowed(visited, {link.partition("#")[0] for link, _ in chosen})
-        for held in () if chosen else self.held.values():  # Other pages may have led there since.
+        # With nothing else to request, release the held links whose URLs have been visited anyway.
+        for held in () if chosen else self.held.values():
             reached = [link for link in held if link.partition("#")[0] in visited]
             chosen += [(link, held.pop(link)) for link in reached]
         return chosen
@@ -8184,7 +8239,8 @@ class Login:
         self.scope = navigator.scope
         self.access = navigator.scope.access
         self.was_refused = False  # The form came back, or gave an error.
-        self.last_look: Chain | None = None  # At a page that had offered a way to sign out.
+        # The answer when a page that had offered a way to sign out was asked for again at the end.
+        self.last_look: Chain | None = None
 
     def sign_in(self, login_url: str) -> None:
         """Put a session's cookies into the jar. The start page will tell if they are good."""
@@ -8297,7 +8353,8 @@ class Crawl:
         self.missing_sitemaps: list[str] = []
         self.is_signed_in = False  # A page still offered a way to sign out at the end.
         self.is_offline = False
-        self.has_retractions = False  # So some links may have come only from an outage's pages.
+        # Whether any answers were retracted. If so, some links may be only from an outage's pages.
+        self.has_retractions = False
         self.stopped: str | None = None  # Why it ended early.
         self.login_failure: str | None = None
         self.robots_failure: str | None = None
@@ -8509,7 +8566,8 @@ class Crawler:
         if self.options.sitemap:
             self.find_sitemaps()
         self.visit_all()
-        # A small site is spared the last control, unless an outage could make problems look fixed.
+        # Test whether the last page was a maintenance notice. Small sites are spared that request,
+        # unless earlier runs found problems, which an unnoticed outage would make look fixed.
         had_problems = self.answers.store and self.answers.store.past_problems()
         self.answers.scheduler.doubt_last_pages(fewest=2 if had_problems else 20)
         self.visit_all()
@@ -8599,7 +8657,8 @@ class Crawler:
         answers.exchange(may_wait=answers.is_busy and not (self.frontier or is_round_due))
         for key in drained(answers.arrived):
             self.frontier += self.waiting.get(key, ())
-            # If the body is yet to be read, that may fail, and then these visits must hear of it.
+            # If the body was not read, a later job may fetch it and fail. These visits then need a
+            # new verdict, so they stay in `waiting` until an answer is complete.
             if answers.responses.get(key, Response()).covers == READ_TEXT:
                 self.waiting.pop(key, None)
         self.revisit_retracted()
@@ -8690,7 +8749,8 @@ class Crawler:
             renewed = jar.added_to(Job(chain.end, READ_PAGE), ())
             self.answers.offer_as_control(renewed, chain.response)
         if chain.response.page:
-            # Its links to itself must not lose the cookies that led to it.
+            # The page may have needed cookies that its redirects set. File it under its plain URL
+            # too, so that links to it use this answer instead of asking without those cookies.
             self.answers.responses.setdefault(chain.end, chain.response)
         if chain.has_trait(Trait.NOFOLLOW):
             self.families.staging_sites.add(site_of(chain.end))
@@ -8712,7 +8772,8 @@ class Crawler:
         is_nearer = visit.depth < self.crawl.page_depths.get(end, FAR)
         if is_nearer and self.visitor.wants_links(visit, end, page.kind):
             self.expand(end, page, visit.depth)
-        if page.refresh and self.visitor.needs_anchors(visit, end):  # They may be on the next page.
+        # This page sends its readers on to another, so the wanted anchors may be on that one.
+        if page.refresh and self.visitor.needs_anchors(visit, end):
             self.add(page.refresh, visit.depth + 1, Role.ANCHORED)
 
     def record(self, visit: Visit, chain: Chain, verdict: Verdict) -> None:
@@ -8815,7 +8876,8 @@ def anchor_page(crawl: Crawl, link: str) -> Page | None:
         page = visit.chain.response.page if crawl.scope.checks_anchors(visit.chain.end) else None
         if not (page and page.refresh and page.refresh != url and lacks_anchor(page, fragment)):
             return page
-        url = page.refresh  # With a fragment of its own it is no visit, and nothing is checked.
+        # If the refresh URL has its own fragment, it is not in `visits`, so None is returned.
+        url = page.refresh
     return None
 
 
@@ -8847,7 +8909,7 @@ class Places:
         return self.found[link]
 
     def prepare(self, links: Iterable[str]) -> None:
-        """A URL has the occurrences with any fragment, and an anchor only its own."""
+        """Find where links occur. One without a fragment also gets its occurrences with one."""
         wanted: dict[str, list[Source]] = {link: [] for link in links if link not in self.found}
         owners: dict[str, list[list[Source]]] = {}
         for link in self.crawl.links if wanted else ():
@@ -8993,7 +9055,7 @@ class Judge:
                 yield result._replace(start=True) if url in named else result
 
     def reconsider(self, visit: Visit, verdict: Verdict) -> Verdict:
-        """Apply the rules that need to know the whole crawl."""
+        """Return a link's final verdict, revised by what only the finished crawl can tell."""
         chain, response = visit.chain, visit.chain.response
         if verdict is OK:
             is_ignored = Role.START not in visit.roles and self.tree.git_ignores(chain.end)
@@ -9227,9 +9289,9 @@ def omissions(crawl: Crawl) -> Iterator[str]:
 
 
 def pages_read(crawl: Crawl) -> dict[str, set[str]]:
-    """Return the pages whose links were taken, as places name them, each with the last names of
-    the links that were passed over there. A stand-in or a shell does not count, since the real
-    page may still have its links.
+    """Map the shown name of each page whose links were taken to the last path segments of its
+    excused and unchanged links, which were not checked. Stand-ins and script-drawn shells are
+    left out, since the real page may still have its links.
     """
     chains = (chain for chain in crawl.sound_chains() if not chain.has_trait(Trait.DRAWN))
     read = {}
@@ -9311,7 +9373,9 @@ class Baseline:
         )
 
     def older_entry(self, entry: Entry, result: Result) -> Entry:
-        """Baselines of 1.0 and 2.0 name a folder for its README, and a file for a route."""
+        """Return the entry as linkcheck 1.0 and 2.0 wrote it. They wrote docs/#x for
+        docs/README.md#x, and a file's path where we now keep the address as it was written.
+        """
         page, link = entry
         if not result.flag or result.flag.is_resolved:
             return page, re.sub(r"(?i)readme\.md#", "#", link)
@@ -9436,7 +9500,8 @@ class History:
         self.now = time.time()
         self.read = {full_name(page): names for page, names in pages_read(crawl).items()}
         self.past = {problem.link: problem for problem in store.past_problems()}
-        self.open: dict[str, Problem] = {}  # What the next run must know, once this one is told.
+        # The problems not yet fixed. They are saved for the next run once the report is delivered.
+        self.open: dict[str, Problem] = {}
 
     def dated(self, result: Result) -> Result:
         """Return a result marked as new or old."""
@@ -9474,7 +9539,7 @@ class History:
         if self.is_complete:
             summary = summary_of(results)
             run = PastRun(self.now, summary["total"], summary["broken"], summary["unverified"])
-            # A run that read nothing has not seen the login go.
+            # A run that read no page cannot tell if the login holds, so keep the earlier finding.
             is_blind = not self.crawl.pages and self.store.was_signed_in()
             self.store.finish_run(run, signed_in=is_blind or self.crawl.is_signed_in)
         return sorted(fixed)
@@ -9508,7 +9573,7 @@ class Report:
         results: list[Result],
         shortfall: Shortfall | None,
         notes: list[str],
-        fixed: list[str] | None = None,  # This and the trend take a state file.
+        fixed: list[str] | None = None,  # This and `trend` are known only with a state file.
         trend: Sequence[PastRun] = (),
     ) -> None:
         setup = crawl.setup
@@ -9733,7 +9798,7 @@ def listed_places(report: Report) -> dict[Result, list[Source]]:
 
 
 def as_lines(report: Report) -> Iterator[str]:
-    """A file has no stderr beside it, so it also gets the dead links that have no status."""
+    """Unlike stdout, this also lists dead links with no status, which would go to stderr."""
     lists_all = report.options.report_type == "all"
     for result in report.listed():
         is_wanted = lists_all or result.fails or result.verdict == "broken" or is_dead_url(result)
@@ -10096,7 +10161,9 @@ class Hinter:
 
 
 def is_linked_from_afar(path: str) -> bool:
-    """A symbolic link's fixes would break the same addresses in the real file's own folder."""
+    """Say whether a path is a symbolic link to a file in another folder. It is not patched, since
+    relative addresses mended for the link's folder would be wrong in the real file's.
+    """
     return os.path.dirname(os.path.realpath(path)) != os.path.realpath(os.path.dirname(path))
 
 
@@ -10902,7 +10969,7 @@ class Run(contextlib.ExitStack):
         if not store:
             return Report(crawl, results, shortfall, notes)
         fixed = []
-        # What a stranger sees is not the site's.
+        # After a failed login the results are a signed-out visitor's, so they stay out of history.
         if not (shortfall and shortfall.cause == "login"):
             self.history = History(store, crawl, is_complete=not shortfall)
             results = list(map(self.history.dated, results))
@@ -10939,7 +11006,7 @@ def finish_mirror(
     if crawl.stopped and crawl.options.has_session and not crawl.is_signed_in:
         return
     sizes = ((chain.end, chain.response.saved) for chain in crawl.sound_chains())
-    # A URL that was fetched with and without a cookie has two sizes, and the file of one.
+    # A URL fetched with and without a cookie may have two sizes. Keep the one that its file has.
     mirror.commit({url: size for url, size in sizes if size is not None and mirror.find(url, size)})
     if not crawl.stopped:
         mirror.discard(mirror.staging)
