@@ -1586,6 +1586,7 @@ ATTRIBUTES_BUT = rf"""(?:[ \t\n]+{POSSESSIVE}(?:
     | style="[^"(&@]*(?:(?<![lLtT])\([^"(&@]*){{0,4}}"  # Neither url( nor image-set( nor @import.
     )){{0,32}}{POSSESSIVE}"""
 DULL_ATTRIBUTES = ATTRIBUTES_BUT % "data-(?:turbo-)?method"
+# A link with an attribute that `mark_in` reads is left to the second tier.
 UNMARKED = ATTRIBUTES_BUT % "role|onclick|data-(?:(?:turbo-)?method|remote|linkcheck)"
 DULL_END = rf"{DULL_ATTRIBUTES}[ \t\n]*/?>"
 CAPTURED_VALUE = rf"""=["']?(
@@ -4907,13 +4908,16 @@ class Mirror:
             move_if_changed(scratch, path)
         return length
 
-    def commit(self, lengths: Mapping[str, int]) -> None:
-        """Put the files of these URLs in place."""
-        self.saved = lengths.keys()
+    def commit(self, files: Collection[tuple[str, int]]) -> None:
+        """Put in place the files of these URLs and lengths.
+
+        A URL that was fetched with and without a cookie may have two lengths, and the file of one.
+        """
+        self.saved = {url for url, _ in files}
         with self.failing():
             # `dir/index.html` goes before `dir/`, as it may have to make way for it.
-            for url in sorted(lengths, reverse=True):
-                if not (found := self.find(url, lengths[url])):
+            for url, length in sorted(files, reverse=True):
+                if not (found := self.find(url, length)):
                     continue
                 path, kind = found
                 place = self.path(self.directory, self.aliases(url)[0], kind)
@@ -6947,11 +6951,8 @@ class Scheduler:
         That is looked for where an application made the pages, and gave at least `fewest`.
         """
         for host in self.hosts.values():
-            if (
-                host.is_internal
-                and host.window.static_score < 0
-                and len(host.watch.recent) >= fewest
-            ):
+            is_application = host.is_internal and host.window.static_score < 0
+            if is_application and len(host.watch.recent) >= fewest:
                 host.doubt_latest()
                 self.turns[host] = None
 
@@ -7001,8 +7002,8 @@ class Scheduler:
             self.capacity = max(1, min(self.capacity, len(self.in_flight)) * 3 // 4)
         if progress.finished:
             del self.in_flight[batch], host.in_flight[batch]
-            may_widen = host.window.size < host.window.widest
-            seconds = SHORT_BATCH_SECONDS if may_widen else BATCH_SECONDS
+            is_growing = host.window.size < host.window.widest
+            seconds = SHORT_BATCH_SECONDS if is_growing else BATCH_SECONDS
             fitting = len(batch.jobs) * seconds / (time.monotonic() - batch.started + 1e-4)
             host.batch_size = max(1, min(int(fitting), 4 * len(batch.jobs), LARGEST_BATCH))
         host.settle()
@@ -7365,6 +7366,9 @@ class Scope:
 
     def is_on_our_sites(self, url: str) -> bool:
         return is_file(url) or site_of(url) in self.sites or self.access.has_accepted_host(url)
+
+    def is_internal_web(self, url: str) -> bool:
+        return is_web(url) and self.is_internal(url)
 
     def policy(self, url: str) -> str:
         return self.options.internal if self.is_internal(url) else self.options.external
@@ -7985,7 +7989,7 @@ class StandIns:
         end, response = chain.end, chain.response
         if response.ready_made or not (response.page and response.page.fingerprints) or "?" in end:
             return False
-        is_ours = is_web(end) and self.scope.is_internal(end) and len(segments_of(end)) > 0
+        is_ours = self.scope.is_internal_web(end) and len(segments_of(end)) > 0
         return is_ours and parent_of(end) != self.folder_for(end)
 
 
@@ -8400,7 +8404,7 @@ def lookalikes(crawl: Crawl) -> dict[str, list[Visit]]:
         chain, page = visit.chain, visit.chain.response.page
         if visit.verdict is not OK or chain.response.ready_made or not (page and page.fingerprints):
             continue
-        is_ours = is_web(chain.end) and crawl.scope.is_internal(chain.end)
+        is_ours = crawl.scope.is_internal_web(chain.end)
         if is_ours and (not page.packed_links or Trait.ERROR in page.traits):
             groups[min(page.fingerprints)].append(visit)
     return groups
@@ -8496,8 +8500,7 @@ class Visitor:
             return verdict
         if is_trap(end) and Role.START not in visit.roles and self.wants_links(visit, end, None):
             return verdict_for("trap")
-        is_ours = is_web(end) and self.scope.is_internal(end)
-        return self.stand_ins.verdict_on(visit, chain) if is_ours else OK
+        return self.stand_ins.verdict_on(visit, chain) if self.scope.is_internal_web(end) else OK
 
     def must_be_fresh(self, visit: Visit, chain: Chain, verdict: Verdict) -> bool:
         """No problem, missing anchor or patch may rest on what only an earlier run was told."""
@@ -9014,12 +9017,14 @@ class Judge:
                     worst[result.url] = result
         results = [worst[url] for url in sorted(worst)]
         self.places.prepare(r.link for r in results if r.needs_attention and r.own_sources is None)
-        return [result for result in results if not self.is_left_over(result)]
+        if self.crawl.has_retractions:
+            return [result for result in results if not self.is_left_over(result)]
+        return results
 
     def is_left_over(self, result: Result) -> bool:
         """Say whether a problem was linked only from a page that was retracted, as an outage's."""
         is_linked = result.is_problem and result.depth > 0 and result.link in self.crawl.links
-        return self.crawl.has_retractions and is_linked and not result.sources
+        return is_linked and not result.sources
 
     def result(
         self, link: str, chain: Chain, verdict: Verdict, depth: int, url: str = ""
@@ -10033,6 +10038,15 @@ def may_replace(link: str, url: str) -> bool:
     return not (leads_up or is_passing or compiled(SAYS_ERROR).fullmatch(name_of(new)))
 
 
+def new_address(link: str, chain: Chain) -> str | None:
+    """Return where a link has moved, unless that or its chain's end only stands in for it."""
+    moved = moved_to(chain)
+    if not (moved and chain.redirects):
+        return None
+    urls = moved.partition("#")[0], chain.end
+    return moved if all(may_replace(link, url) for url in urls) else None
+
+
 class Hinter:
     """Names what a dead link probably meant, from what is known to be alive."""
 
@@ -10047,10 +10061,7 @@ class Hinter:
     def with_hint(self, result: Result) -> Result:
         link = result.link
         if result.moved_to:
-            chain = self.crawl.visits[link].chain
-            urls = chain.end, (moved_to(chain) or "").partition("#")[0]
-            is_sure = chain.redirects and all(may_replace(link, url) for url in urls)
-            return result._replace(fix=moved_to(chain) if is_sure else None)
+            return result._replace(fix=new_address(link, self.crawl.visits[link].chain))
         if result.verdict != "broken":
             return result
         if result.reason == "anchor":
@@ -11006,8 +11017,7 @@ def finish_mirror(
     if crawl.stopped and crawl.options.has_session and not crawl.is_signed_in:
         return
     sizes = ((chain.end, chain.response.saved) for chain in crawl.sound_chains())
-    # A URL fetched with and without a cookie may have two sizes. Keep the one that its file has.
-    mirror.commit({url: size for url, size in sizes if size is not None and mirror.find(url, size)})
+    mirror.commit({(url, size) for url, size in sizes if size is not None})
     if not crawl.stopped:
         mirror.discard(mirror.staging)
     if mirror.converts and may_convert:
